@@ -1,0 +1,36 @@
+import os
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+)
+os.environ.pop("VLLM_BURST", None)
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from vllm.platforms import current_platform
+
+# Resolving the platform turns Triton's interpreter on, so it precedes any kernel.
+if not current_platform.is_cuda():
+    from vllm.plugins.burst.interpreter import prepare_triton
+
+    prepare_triton()
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,81 @@
+"""Starts small engines, and checks which classes serve in them."""
+
+import gc
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from tests.support import DEVICE
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+
+OURS = ["BlockSpeculator", "BurstRejectionSampler", "DFlashDrafter"]
+STOCK = ["DFlashSpeculator", "RejectionSampler", "StockDFlashModel"]
+NO_DRAFT = ["NoneType"] * 3
+ON_GPU = DEVICE.type == "cuda"
+# FlashAttention has no fp32, so exact comparisons run on the CPU.
+DTYPE = "float16" if ON_GPU else "float32"
+
+
+def dflash(draft, drafts=7, **options):
+    return dict(
+        method="dflash", model=str(draft), num_speculative_tokens=drafts, **options
+    )
+
+
+@contextmanager
+def engine(target, spec=None, expect=OURS, burst="1", **options):
+    defaults = dict(
+        dtype=DTYPE,
+        max_model_len=256,
+        max_num_seqs=8,
+        gpu_memory_utilization=0.05,
+        kv_cache_memory_bytes=1 << 27,
+        disable_log_stats=False,
+        worker_extension_cls="tests.support.probe.Probe",
+        compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        kernel_config={"enable_jit_warmup": False},
+    )
+    with patch.dict(os.environ, VLLM_BURST=burst):
+        llm = LLM(target, speculative_config=spec, **defaults | options)
+    try:
+        assert all(live == expect for live in llm.collective_rpc("live_classes"))
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        gc.collect()
+        cleanup_dist_env_and_memory()
+
+
+def greedy(tokens, **options):
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **options)
+
+
+def generate(llm, prompts, params):
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return llm.generate(inputs, params, use_tqdm=False)
+
+
+def replies(outputs):
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def counter(llm, name):
+    return sum(m.value for m in llm.get_metrics() if m.name == f"vllm:{name}")
+
+
+def record(llm, run, eager=True):
+    """What `run` returns, and each draft made meanwhile beside its request's text."""
+    llm.collective_rpc("record_drafts", args=(eager,))
+    outputs = run()
+    texts = {
+        o.request_id: [*o.prompt_token_ids, *o.outputs[0].token_ids] for o in outputs
+    }
+    # The engine adds a suffix to request ids.
+    drafted = [
+        (texts[draft.request.rpartition("-")[0]], draft)
+        for draft in llm.collective_rpc("take_drafts")[0]
+    ]
+    # Asynchronous scheduling drafts once more after a request's last token.
+    return outputs, [(text, d) for text, d in drafted if d.anchor < len(text) - 1]

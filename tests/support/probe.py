@@ -1,0 +1,57 @@
+"""A worker extension through which tests look inside an engine, on every rank."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Drafted(NamedTuple):
+    request: str
+    anchor: int
+    tokens: list[int]
+    logits: torch.Tensor | None  # None after a CUDA graph
+
+
+class Probe:
+    def live_classes(self):
+        runner = self.model_runner
+        parts = (runner.speculator, runner.rejection_sampler)
+        parts += (getattr(runner.speculator, "model", None),)
+        return [type(part).__name__ for part in parts]
+
+    def record_drafts(self, eager):
+        speculator, self.drafted, logits = self.model_runner.speculator, [], []
+
+        def compute_logits(hidden):
+            logits.append(
+                type(speculator.model).compute_logits(speculator.model, hidden)
+            )
+            return logits[-1]
+
+        def propose(batch, *args, **named):
+            if eager:
+                named["is_profile"] = True  # Which skips the graph, and nothing else.
+            tokens = type(speculator).propose(speculator, batch, *args, **named)
+            if named["num_speculative_tokens"] == 0:  # All are in mid prefill.
+                return tokens
+            rows = logits.pop().cpu().unflatten(0, tokens.shape) if logits else None
+            anchors = speculator.input_buffers.positions[
+                :: speculator.num_query_per_req
+            ]
+            self.drafted += [
+                Drafted(
+                    request,
+                    int(anchors[i]),
+                    tokens[i].tolist(),
+                    None if rows is None else rows[i],
+                )
+                for i, request in enumerate(batch.req_ids)
+            ]
+            return tokens
+
+        speculator.model.compute_logits, speculator.propose = compute_logits, propose
+
+    def take_drafts(self):
+        speculator = self.model_runner.speculator
+        del speculator.model.compute_logits, speculator.propose
+        return self.drafted

@@ -1,0 +1,1 @@
+"""Runs the official wheel's V2 model runner where there is no accelerator."""

@@ -1,0 +1,82 @@
+"""The platform. vLLM imports it before it defines any Triton kernel."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+
+from vllm.platforms.interface import Platform, PlatformEnum
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# The runner's kernels run in Triton's interpreter. vLLM disables Triton when it
+# finds no driver, unless the list of devices is explicitly empty.
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+class PortablePlatform(Platform):
+    # Not CPU: vLLM's CPU branches call compiled ops that this wheel lacks.
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        compilation, parallel = (
+            vllm_config.compilation_config,
+            vllm_config.parallel_config,
+        )
+        compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        parallel.disable_custom_all_reduce = True
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm.plugins.burst.portable.PortableWorker"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        import vllm.platforms.portable.ops  # noqa: F401
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "vllm.platforms.portable.attention.PortableAttention"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls.device_name
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return psutil.virtual_memory().total
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.types.Device = None) -> float:
+        return psutil.Process().memory_info().rss
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """Layers may share an index, as a draft's and its target's can."""
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """vLLM has already seeded the CPU's generator."""

@@ -1,0 +1,68 @@
+"""Every hook into the base. vLLM calls these two entry points in each process."""
+
+import glob
+import os
+from importlib.metadata import entry_points, version
+
+from vllm.logger import init_logger
+
+BASE_VERSION = "0.35.0"
+SWITCH = "VLLM_BURST"
+
+logger = init_logger(__name__)
+
+
+def is_enabled() -> bool:
+    """Read the switch that gives stock behaviour in the same install."""
+    value = os.environ.get(SWITCH, "").strip().lower()
+    if value in ("", "1", "true", "on"):
+        return True
+    if value in ("0", "false", "off"):
+        return False
+    raise ValueError(f"{SWITCH} must be 0 or 1, not {os.environ[SWITCH]!r}.")
+
+
+def base_matches() -> bool:
+    """Whether vLLM is the release we build on. Local tags like +cu129 are too."""
+    return version("vllm").partition("+")[0] == BASE_VERSION
+
+
+def register() -> None:
+    """Route DFlash checkpoints to this package. Imports nothing heavy."""
+    if not base_matches():
+        logger.warning(
+            "vllm-burst is inactive: it needs vLLM %s, and %s is installed.",
+            BASE_VERSION,
+            version("vllm"),
+        )
+        return
+
+    from vllm import ModelRegistry, envs
+
+    is_enabled()  # Refuse a bad value at start-up.
+    # vLLM warns about, or refuses, any VLLM_* variable that it does not know.
+    envs.environment_variables[SWITCH] = is_enabled
+    ModelRegistry.register_model(
+        "DFlashDraftModel", "vllm.plugins.burst.stock_model:StockDFlashModel"
+    )
+    ModelRegistry.register_model(
+        "BurstDFlashModel", "vllm.model_executor.drafters.dflash:DFlashDrafter"
+    )
+
+
+def choose_platform() -> str | None:
+    """Offer the portable platform only where vLLM would have none.
+
+    The switch leaves it on, since stock has no other way to run there.
+    """
+    from vllm.platforms import builtin_platform_plugins
+
+    # With a card and a broken driver, vLLM's error is more use than a slow engine.
+    if not base_matches() or glob.glob("/dev/nvidia[0-9]*"):
+        return None
+    if any(detect() for detect in builtin_platform_plugins.values()):
+        return None
+    for plugin in entry_points(group="vllm.platform_plugins"):
+        if plugin.module != __name__ and plugin.load()():
+            return None
+    return "vllm.platforms.portable.platform.PortablePlatform"
