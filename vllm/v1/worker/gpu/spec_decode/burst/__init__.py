@@ -1,0 +1,1 @@
+"""Speculators and the verifier, for the V2 model runner."""

@@ -1,0 +1,58 @@
+"""The verifier: it alone decides the output. docs/verifier.md has the algorithm."""
+
+import torch
+
+from vllm.v1.worker.gpu.spec_decode.burst.verify import reference
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
+    CANDIDATES,
+    Batch,
+    Kinds,
+    Proposals,
+    Rule,
+    Settings,
+    Verdict,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.launch import warm_up
+
+__all__ = [
+    "CANDIDATES",
+    "Batch",
+    "Kinds",
+    "Proposals",
+    "Rule",
+    "Settings",
+    "Verdict",
+    "sample_drafts",
+    "verify",
+    "warm_up",
+]
+
+
+def verify(
+    logits: torch.Tensor,
+    batch: Batch,
+    settings: Settings,
+    proposals: Proposals | None,
+    rule: Rule,
+    kinds: Kinds,
+) -> Verdict:
+    """Accept a prefix of each request's drafts, and add one token of the target's.
+
+    Without `proposals`, the drafts are taken to have been chosen greedily.
+    """
+    path = launch if logits.is_cuda else reference
+    return path.verify(logits, batch, settings, proposals, rule, kinds)
+
+
+def sample_drafts(
+    logits: torch.Tensor,  # [requests * K, vocabulary]
+    slots: torch.Tensor,  # [requests] -1 for padding
+    anchors: torch.Tensor,  # [requests] position of the token before the drafts
+    settings: Settings,
+    proposals: Proposals,
+    fp64: bool,
+) -> torch.Tensor:
+    """Draw a token from each row, and record in `proposals` what it was drawn from."""
+    path = launch if logits.is_cuda else reference
+    return path.sample_drafts(logits, slots, anchors, settings, proposals, fp64)

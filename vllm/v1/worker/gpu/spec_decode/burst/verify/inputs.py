@@ -1,0 +1,102 @@
+"""What the verifier takes and gives. Tuples of tensors pass into kernels whole."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from vllm.triton_utils import tl
+from vllm.v1.worker.gpu.sample.states import SamplingStates
+
+# The most tokens that a sampled draft chooses among at one position.
+CANDIDATES = 64
+# Larger logits count as this. NaN, and any below its negative, count as -inf.
+LOGIT_LIMIT = tl.constexpr(1e30)
+
+
+class Batch(NamedTuple):
+    """A request has a row of logits for its newest token and one for each draft."""
+
+    row_starts: torch.Tensor  # [requests + 1]
+    slots: torch.Tensor  # [requests]
+    input_ids: torch.Tensor  # [tokens] a draft of -1 ends the request's drafts
+    positions: torch.Tensor  # [tokens]
+    row_tokens: torch.Tensor | None = None  # [rows] None: rows are tokens
+    # Given together, they mark the requests that are still in their prefill.
+    seq_lens: torch.Tensor | None = None  # [requests]
+    prefill_lens: torch.Tensor | None = None  # [slots]
+
+
+class Settings(NamedTuple):
+    """Sampling parameters, each [slots]."""
+
+    temperature: torch.Tensor
+    top_k: torch.Tensor  # off at the vocabulary's size and above
+    top_p: torch.Tensor
+    min_p: torch.Tensor
+    seeds: torch.Tensor
+
+    @classmethod
+    def of(cls, states: SamplingStates) -> Self:
+        return cls(*(getattr(states, name).gpu for name in cls._fields))
+
+    @classmethod
+    def neutral(cls, slots: int, device: torch.device) -> Self:
+        """Greedy, with no filter."""
+        zeros = torch.zeros(slots, dtype=torch.float32, device=device)
+        top_k = torch.full_like(zeros, torch.iinfo(torch.int32).max, dtype=torch.int32)
+        return cls(zeros, top_k, zeros + 1, zeros.clone(), zeros.long())
+
+
+class Proposals(NamedTuple):
+    """The distribution that each draft was drawn from, [slots, K, CANDIDATES]."""
+
+    tokens: torch.Tensor  # -1 where unused
+    probs: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How an engine verifies."""
+
+    num_drafts: int
+    block: bool = False
+    fp64: bool = False
+    # [num_drafts] chance of accepting a draft given the ones before, whatever it is.
+    synthetic_rates: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """Which kinds of request a batch holds, so that only their kernels launch."""
+
+    greedy: bool
+    unfiltered: bool
+    filtered: bool
+    # The logits already have temperature and filters applied.
+    processed: bool = False
+
+    @classmethod
+    def of(
+        cls, states: SamplingStates, slots: np.ndarray, vocab_size: int, processed: bool
+    ) -> Self:
+        sampled = slots[states.temperature.np[slots] != 0]
+        filtered = 0
+        if len(sampled) and not processed:
+            filtered = int(
+                np.count_nonzero(
+                    (states.top_k.np[sampled] < vocab_size)
+                    | (states.top_p.np[sampled] < 1)
+                    | (states.min_p.np[sampled] > 0)
+                )
+            )
+        return cls(
+            len(sampled) < len(slots), filtered < len(sampled), filtered > 0, processed
+        )
+
+
+class Verdict(NamedTuple):
+    tokens: torch.Tensor  # [requests, K + 1] -1 after the last
+    num_sampled: torch.Tensor  # [requests] 0 in the middle of a prefill
+    num_rejected: torch.Tensor  # [requests]

@@ -1,0 +1,1 @@
+"""The verifier in Triton. `launch` runs the stages in order."""

@@ -1,0 +1,137 @@
+"""The first and last stage, one program a request: batch in, verdict out."""
+
+from vllm.triton_utils import tl, triton
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import Batch, Settings, Verdict
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
+    ACCEPTED,
+    ANCHOR,
+    DRAFTS,
+    FILTERED,
+    FIRST_ROW,
+    GREEDY,
+    KIND,
+    LAST,
+    MIN_P,
+    NO_ID,
+    SEED,
+    SLOT,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    UNFILTERED,
+    Sizes,
+    Work,
+    acceptance_uniform,
+    leading,
+    request_row,
+)
+
+
+@triton.jit
+def begin_kernel(
+    batch: Batch,
+    settings: Settings,
+    rates_ptr: tl.tensor,  # [K] or None
+    work: Work,
+    sizes: Sizes,
+    PROCESSED: tl.constexpr,
+    RATIO: tl.constexpr,
+    FP64: tl.constexpr,
+) -> None:
+    request = tl.program_id(0).to(tl.int64)
+    slot = tl.load(batch.slots + request)
+    temperature = tl.load(settings.temperature + slot)
+    top_k = tl.load(settings.top_k + slot)
+    top_p = tl.load(settings.top_p + slot)
+    min_p = tl.load(settings.min_p + slot)
+    seed = tl.load(settings.seeds + slot)
+    filters = (top_k < sizes.vocab) | (top_p < 1) | (min_p > 0)
+    kind = tl.where(temperature == 0, GREEDY, UNFILTERED)
+    if PROCESSED:
+        temperature = tl.where(temperature == 0, 0.0, 1.0)
+    else:
+        kind = tl.where((kind == UNFILTERED) & filters, FILTERED, kind)
+
+    first = tl.load(batch.row_starts + request)
+    num_rows = tl.load(batch.row_starts + request + 1) - first
+    depth = tl.arange(0, sizes.lanes)
+    drafted = depth + 1 < tl.minimum(num_rows, sizes.width)
+    anchor_at, draft_at = first.to(tl.int64), first.to(tl.int64) + depth + 1
+    if batch.row_tokens is not None:
+        anchor_at = tl.load(batch.row_tokens + anchor_at, num_rows > 0, 0)
+        draft_at = tl.load(batch.row_tokens + draft_at, drafted, 0)
+    anchor = tl.load(batch.positions + anchor_at, num_rows > 0, 0)
+    drafts = tl.load(batch.input_ids + draft_at, drafted, -1)
+    length = leading((drafts >= 0) & (drafts < sizes.vocab), depth)
+    emits = num_rows > 0
+    if batch.prefill_lens is not None:
+        prefill_len = tl.load(batch.prefill_lens + slot)
+        length = tl.where(anchor < prefill_len, 0, length)
+        emits &= tl.load(batch.seq_lens + request) >= prefill_len
+
+    last, accepted = length, -1
+    if rates_ptr is not None:
+        rates = tl.load(rates_ptr + depth, depth < length, 0.0)
+        accepted = leading(
+            acceptance_uniform(seed, anchor, depth, FP64) <= rates, depth
+        )
+        # The rows that a real verification of this length would read.
+        last = accepted
+        if RATIO:
+            last = tl.where(kind == GREEDY, accepted, length)
+
+    row = request_row(work, request, sizes)
+    tl.store(row + KIND, kind)
+    tl.store(row + FIRST_ROW, first)
+    tl.store(row + ANCHOR, anchor)
+    tl.store(row + SEED, seed)
+    tl.store(row + TOP_K, tl.where(top_k < sizes.vocab, top_k, 0))
+    tl.store(row + TEMPERATURE, temperature.to(tl.int32, bitcast=True))
+    tl.store(row + TOP_P, top_p.to(tl.int32, bitcast=True))
+    tl.store(row + MIN_P, min_p.to(tl.int32, bitcast=True))
+    tl.store(row + SLOT, slot)
+    tl.store(row + LAST, tl.where(emits, last, -1))
+    tl.store(row + ACCEPTED, accepted)
+    tl.store(row + DRAFTS + depth, tl.where(depth < length, drafts, -1))
+
+
+@triton.jit
+def end_kernel(
+    row_starts_ptr: tl.tensor,  # [requests + 1]
+    work: Work,
+    verdict: Verdict,
+    sizes: Sizes,
+    RATIO: tl.constexpr,
+) -> None:
+    request = tl.program_id(0).to(tl.int64)
+    row = request_row(work, request, sizes)
+    depth, chunk = tl.arange(0, sizes.lanes), tl.arange(0, sizes.chunk_lanes)[None, :]
+    last, accepted = tl.load(row + LAST), tl.load(row + ACCEPTED).to(tl.int32)
+    drafts = tl.load(row + DRAFTS + depth)
+
+    drawn = tl.where(accepted < 0, depth <= last, depth == accepted)
+    at = (request * sizes.width + depth[:, None]) * sizes.chunks + chunk
+    exists = drawn[:, None] & (chunk < sizes.chunks)
+    scores = tl.load(work.scores + at, exists, float("-inf"))
+    best = tl.max(scores, 1)
+    tokens = tl.load(work.picks + at, exists, 0)
+    picks = tl.min(tl.where(scores == best[:, None], tokens, NO_ID), 1)
+    empty = 0 * drafts
+    if RATIO:
+        # Rounding can empty the residual only where p = q, so the draft will do.
+        empty = tl.where(tl.load(row + KIND) == GREEDY, 0, tl.maximum(drafts, 0))
+    picks = tl.where(best > float("-inf"), picks, empty)
+    if accepted < 0:
+        accepted = leading(drawn & (picks == drafts), depth)
+
+    emits = last >= 0
+    output = tl.where(depth < accepted, drafts, picks)
+    output = tl.where(emits & (depth <= accepted), output, -1)
+    tl.store(
+        verdict.tokens + request * sizes.width + depth, output, depth < sizes.width
+    )
+    num_rows = tl.load(row_starts_ptr + request + 1) - tl.load(row_starts_ptr + request)
+    tl.store(verdict.num_sampled + request, tl.where(emits, accepted + 1, 0))
+    tl.store(
+        verdict.num_rejected + request, tl.where(emits, num_rows - accepted - 1, 0)
+    )

@@ -1,0 +1,205 @@
+"""The verifier in plain PyTorch: what the kernels must equal, and the CPU's path."""
+
+import torch
+
+from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
+    LOGIT_LIMIT,
+    Batch,
+    Kinds,
+    Proposals,
+    Rule,
+    Settings,
+    Verdict,
+)
+
+
+def clean(logits: torch.Tensor) -> torch.Tensor:
+    x = logits.float()
+    return x.clamp(max=LOGIT_LIMIT.value).where(x >= -LOGIT_LIMIT.value, -torch.inf)
+
+
+def apply_filters(x: torch.Tensor, settings: Settings) -> torch.Tensor:
+    """Min-p, top-k, then top-p. Of equal logits the lowest ids stay, as in the base.
+
+    `x` is [requests, rows, vocabulary], and `settings` are [requests, 1, 1].
+    """
+    ranked, order = x.sort(dim=-1, descending=True, stable=True)
+    gaps = ranked - ranked[..., :1]
+    kept = gaps >= settings.temperature * settings.min_p.log()
+    kept &= torch.arange(x.shape[-1], device=x.device) < settings.top_k
+    weights = (gaps / settings.temperature).exp().where(kept, 0)
+    before = weights.cumsum(-1) - weights
+    kept &= (before < settings.top_p * weights.sum(-1, True)) | (settings.top_p >= 1)
+    return x.scatter(-1, order, ranked.where(kept, -torch.inf))
+
+
+def leading(flags: torch.Tensor) -> torch.Tensor:
+    """How many entries of each row are true before its first false one."""
+    return flags.int().cumprod(-1).sum(-1)
+
+
+def decide(
+    p: torch.Tensor,  # [requests, K, C] the target's probability of each candidate
+    q: torch.Tensor,  # [requests, K, C] the draft's
+    is_draft: torch.Tensor,  # [requests, K, C]
+    uniforms: torch.Tensor,  # [requests, K]
+    block: bool,
+    forced: torch.Tensor | None,  # [requests]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The number of drafts accepted, and the residual at the next position.
+
+    The residual is [requests, C]: the share of each candidate's `p` that remains.
+    """
+    count, depth = uniforms.shape
+    chance = (q * is_draft).sum(-1)
+    length = leading(chance > 0)
+    drafted = torch.arange(depth, device=p.device) < length[:, None]
+    ratios = ((p * is_draft).sum(-1) / chance).where(drafted, 0)
+    # Position K has no draft, like every position from `length` on.
+    p, q = (
+        torch.nn.functional.pad(x * drafted[..., None], (0, 0, 0, 1)) for x in (p, q)
+    )
+    weights = p.new_ones(count, depth + 1)
+    if block:
+        # Sun et al., "Block Verification Accelerates Speculative Decoding".
+        for j in range(depth):
+            weights[:, j + 1] = (weights[:, j] * ratios[:, j]).clamp(max=1)
+        spare = (weights - torch.minimum(weights[..., None] * p, q).sum(-1)).clamp(
+            min=0
+        )
+        stop = (spare / (spare + (1 - weights))).where(weights < 1, 1)
+        passed = drafted & (uniforms <= stop[:, 1:])
+        accepted = (passed * torch.arange(1, depth + 1, device=p.device)).amax(-1)
+    else:
+        accepted = leading(uniforms <= ratios)
+    if forced is not None:
+        accepted = forced
+    at = torch.arange(count, device=p.device), accepted
+    have = weights[at][:, None] * p[at]
+    return accepted, (1 - q[at] / have).clamp(min=0).where(have > 0, 1)
+
+
+def read_drafts(
+    batch: Batch, depth: int, vocab_size: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Rows [requests, K + 1], drafts [requests, K] and each anchor's position."""
+    starts, ends = batch.row_starts[:-1, None].long(), batch.row_starts[1:, None]
+    wanted = starts + torch.arange(depth + 1, device=starts.device)
+    rows = torch.minimum(wanted, ends - 1).clamp(min=0)
+    tokens = rows if batch.row_tokens is None else batch.row_tokens[rows]
+    anchors, drafts = (
+        batch.positions[tokens[:, 0]],
+        batch.input_ids[tokens[:, 1:]].long(),
+    )
+    real = (wanted[:, 1:] < ends) & (drafts >= 0) & (drafts < vocab_size)
+    if batch.prefill_lens is not None:
+        # A step that starts inside the prefill has placeholders for drafts.
+        real &= (anchors >= batch.prefill_lens[batch.slots])[:, None]
+    return rows, drafts.where(real.int().cumprod(-1) > 0, -1), anchors
+
+
+def verify(
+    logits: torch.Tensor,
+    batch: Batch,
+    settings: Settings,
+    proposals: Proposals | None,
+    rule: Rule,
+    kinds: Kinds,
+) -> Verdict:
+    device, vocab_size, depth = logits.device, logits.shape[1], rule.num_drafts
+    rows, drafts, anchors = read_drafts(batch, depth, vocab_size)
+    everyone = torch.arange(len(rows), device=device)
+    depths = torch.arange(depth + 1, device=device)
+    ours = Settings(*(values[batch.slots, None, None] for values in settings))
+    greedy = ours.temperature == 0
+    ours = ours._replace(
+        temperature=ours.temperature.where(~greedy & (not kinds.processed), 1)
+    )
+
+    x = clean(logits[rows])
+    uniforms = noise.acceptance_uniform(
+        ours.seeds[:, 0], anchors[:, None], depths[:-1], rule.fp64
+    )
+    forced = None
+    if rule.synthetic_rates is not None:
+        forced = leading((uniforms <= rule.synthetic_rates) & (drafts >= 0))
+    scores = x
+    if kinds.filtered or kinds.unfiltered:
+        x = (apply_filters(x, ours) if kinds.filtered else x) / ours.temperature
+        positions = (anchors[:, None] + depths)[..., None]
+        ids = torch.arange(vocab_size, device=device)
+        scores = x + noise.gumbel(ours.seeds, positions, ids, rule.fp64).where(
+            ~greedy, 0
+        )
+    best, picks = scores.max(-1)
+    # A greedy draft stands if it is the token that the target draws.
+    accepted = leading(picks[:, :-1] == drafts) if forced is None else forced
+    final = picks[everyone, accepted]
+
+    if proposals is not None and not greedy.all():
+        candidates = proposals.tokens[batch.slots].long()
+        q = proposals.probs[batch.slots].where(candidates >= 0, 0)
+        p = x[:, :-1].softmax(-1).nan_to_num().gather(-1, candidates.clamp(min=0))
+        by_ratio, residual = decide(
+            p, q, candidates == drafts[..., None], uniforms, rule.block, forced
+        )
+        nearest = by_ratio.clamp(max=depth - 1)
+        best, drawn = (
+            scores[everyone, by_ratio]
+            .scatter_add(
+                -1, candidates[everyone, nearest].clamp(min=0), residual.log().to(best)
+            )
+            .max(-1)
+        )
+        # Rounding can empty the residual only where p = q, so the draft will do.
+        spare = drafts[everyone, nearest].where(by_ratio < depth, -1)
+        drawn = spare.where((best == -torch.inf) & (spare >= 0), drawn)
+        accepted = accepted.where(greedy.flatten(), by_ratio)
+        final = final.where(greedy.flatten(), drawn)
+
+    tokens = torch.nn.functional.pad(drafts, (0, 1)).where(
+        depths < accepted[:, None], -1
+    )
+    tokens[everyone, accepted] = final
+    num_rows = batch.row_starts.diff()
+    emits = num_rows > 0
+    if batch.prefill_lens is not None and batch.seq_lens is not None:
+        emits &= batch.seq_lens[: len(rows)] >= batch.prefill_lens[batch.slots]
+    return Verdict(
+        tokens.where(emits[:, None], -1),
+        ((accepted + 1) * emits).int(),
+        ((num_rows - accepted - 1) * emits).int(),
+    )
+
+
+def sample_drafts(
+    logits: torch.Tensor,
+    slots: torch.Tensor,
+    anchors: torch.Tensor,
+    settings: Settings,
+    proposals: Proposals,
+    fp64: bool,
+) -> torch.Tensor:
+    _, depth, width = proposals.tokens.shape
+    ours = Settings(*(values[slots, None, None] for values in settings))
+    greedy = ours.temperature == 0
+    ours = ours._replace(
+        temperature=ours.temperature.where(~greedy, 1),
+        top_k=ours.top_k.clamp(max=width).where(~greedy, 1),
+    )
+    x = apply_filters(clean(logits).unflatten(0, (-1, depth)), ours) / ours.temperature
+    x = torch.nn.functional.pad(x, (0, max(0, width - x.shape[-1])), value=-torch.inf)
+    # Candidates are listed by rising id, before the unused places.
+    tokens = x.isneginf().int().argsort(dim=-1, stable=True)[..., :width]
+    x = x.gather(-1, tokens)
+    depths = torch.arange(depth, device=x.device)[:, None]
+    scores = x + noise.draft_gumbel(
+        ours.seeds, anchors[:, None, None], depths, tokens, fp64
+    )
+
+    real = slots >= 0
+    proposals.tokens[slots[real]] = tokens.where(x > -torch.inf, -1)[real].int()
+    proposals.probs[slots[real]] = x.softmax(-1).nan_to_num()[real]
+    drawn = tokens.gather(-1, scores.argmax(-1, True))
+    return drawn.where(real[:, None, None], 0).flatten()
