@@ -1,0 +1,57 @@
+"""Compiles every kernel for the architecture in argv, with no GPU. Prints their names.
+
+It needs a process of its own, where Triton's interpreter is off.
+"""
+
+import sys
+from itertools import product
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from tests.kernels.test_block_layout import make_inputs
+from vllm.model_executor.kernels.burst.norm_rope import norm_rope_triton
+from vllm.v1.worker.gpu.spec_decode.burst.block_layout import lay_out_triton
+from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
+
+CPU, VOCAB = torch.device("cpu"), 151_936
+
+
+class NoDevice:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+def compile_only(kernel, grid):
+    def run(*args, **named):
+        assert kernel.run(*args, grid=grid, warmup=True, **named).asm["cubin"]
+        print("compiled", kernel.fn.__name__)
+
+    return run
+
+
+def main():
+    driver.set_active(NoDevice())
+    JITFunction.__getitem__ = compile_only
+    plain, unusual = Rule(7), Rule(15, True, True, torch.ones(15))
+    for rule, sampled_drafts in product((plain, unusual), (False, True)):
+        launch.warm_up(rule, VOCAB, torch.bfloat16, sampled_drafts, CPU)
+    cache, zero = ProposalCache(1, 7, False, CPU), torch.zeros(1, dtype=torch.int64)
+    logits = torch.zeros(7, VOCAB, dtype=torch.bfloat16)
+    launch.sample_drafts(logits, zero, zero, cache.settings, cache.proposals, False)
+    lay_out_triton(*make_inputs([(3, 8, 1)], 8, device=CPU))
+    heads, weight = torch.zeros(1, 2, 40, 128).bfloat16(), torch.ones(128).bfloat16()
+    norm_rope_triton(heads, weight, weight[None], weight[None], zero, 8, 1e-6, True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Draft models: a checkpoint description, one backbone, and heads on it."""

@@ -1,0 +1,116 @@
+"""The transformer that all block drafters share. They differ in their heads."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import nn
+
+from vllm.compilation.decorators import support_torch_compile
+from vllm.config import VllmConfig
+from vllm.model_executor.drafters.description import DraftDescription
+from vllm.model_executor.drafters.layers import BlockAttention, BlockLayer
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+
+@support_torch_compile
+class Backbone(nn.Module):
+    """`write_context` caches the target's features, and `forward` runs the blocks."""
+
+    def __init__(
+        self, *, vllm_config: VllmConfig, draft: DraftDescription, prefix: str
+    ):
+        super().__init__()
+        self.draft = draft
+        self.mask_token_id = draft.mask_token_id
+        self.embedding_scale = draft.embedding_scale
+        self.embed_tokens = VocabParallelEmbedding(
+            draft.vocab_size, draft.hidden_size, prefix=f"{prefix}.embed_tokens"
+        )
+        self.mask_embedding: nn.Parameter | None = None
+        self.fc = ReplicatedLinear(
+            draft.feature_size,
+            draft.hidden_size,
+            bias=False,
+            prefix=f"{prefix}.fc",
+            return_bias=False,
+        )
+        self.hidden_norm = RMSNorm(draft.hidden_size, draft.norm_eps)
+        # Attention layers are known by name, so ours continue the target's numbers.
+        first = vllm_config.model_config.get_total_num_hidden_layers()
+        self.layers = nn.ModuleList(
+            BlockLayer(
+                draft, mask, vllm_config.cache_config, f"{prefix}.layers.{index}"
+            )
+            for index, mask in enumerate(draft.layers, first)
+        )
+        self.norm = RMSNorm(draft.hidden_size, draft.norm_eps)
+        # By parameter name: [layers, ...], the storage of that parameter in each layer.
+        self.stacks: dict[str, torch.Tensor] = {}
+
+    @property
+    def attentions(self) -> list[BlockAttention]:
+        return [cast(BlockLayer, layer).self_attn for layer in self.layers]
+
+    def process_weights_after_loading(self) -> None:
+        """Lay the layers' projections side by side in memory.
+
+        One strided product then gives every layer's context K/V, with no second
+        copy of the weights. A reload keeps the addresses that graphs captured.
+        """
+        names = ["qkv_proj.weight", "k_norm.weight"]
+        names += ["qkv_proj.bias"] if self.draft.attention_bias else []
+        for name in names:
+            parts = [attention.get_parameter(name) for attention in self.attentions]
+            if name not in self.stacks:
+                self.stacks[name] = parts[0].new_empty(len(parts), *parts[0].shape)
+            for part, place in zip(parts, self.stacks[name], strict=True):
+                part.data = place.copy_(part.data)
+
+    def write_context(
+        self,
+        # [tokens, tapped layers * target hidden size]
+        features: torch.Tensor,
+        # [tokens]
+        positions: torch.Tensor,
+        # For each layer, [tokens] cache slots, where -1 writes nothing.
+        # None while there is no cache yet.
+        slots: Sequence[torch.Tensor] | None,
+    ) -> None:
+        attentions = self.attentions
+        # Outside a compiled graph, the module's own forward is several launches.
+        context = torch.rms_norm(
+            self.fc(features.to(self.fc.params_dtype)),
+            self.hidden_norm.weight.shape,
+            self.hidden_norm.weight,
+            self.draft.norm_eps,
+        )
+        kv_rows = slice(attentions[0].num_heads * self.draft.head_dim, None)
+        projected = torch.bmm(
+            context.expand(len(attentions), -1, -1),
+            self.stacks["qkv_proj.weight"][:, kv_rows].mT,
+        )
+        if self.draft.attention_bias:
+            projected += self.stacks["qkv_proj.bias"][:, None, kv_rows]
+        _, keys, values = attentions[0].split(
+            projected, positions, self.stacks["k_norm.weight"]
+        )
+        for index, layer_slots in enumerate(slots or ()):
+            layer = attentions[index].attn
+            layer.impl.do_kv_cache_update(  # type: ignore[attr-defined]
+                layer, keys[index], values[index], layer.kv_cache, layer_slots
+            )
+
+    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        update = self.embed_tokens(input_ids)
+        if self.mask_embedding is not None:
+            masked = input_ids[:, None] == self.mask_token_id
+            update = torch.where(masked, self.mask_embedding, update)
+        if self.embedding_scale != 1:
+            update = update * self.embedding_scale
+        stream = None
+        for layer in self.layers:
+            update, stream = layer(update, stream, positions)
+        return self.norm(update, stream)[0]

@@ -1,0 +1,1 @@
+"""Triton kernels of the drafters, each beside its PyTorch reference."""

@@ -1,0 +1,158 @@
+"""Per-head RMS norm and rotary embedding of queries and keys, in one launch."""
+
+import torch
+
+from vllm.triton_utils import tl, triton
+
+HEADS_PER_PROGRAM = 8
+
+
+@triton.jit
+def _weight(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    channel: tl.tensor,
+    exists: tl.tensor,
+    is_q: tl.tensor,
+) -> tl.tensor:
+    for_q = tl.load(q_ptr + channel, exists, 0.0).to(tl.float32)
+    for_k = tl.load(k_ptr + channel, exists, 0.0).to(tl.float32)
+    return tl.where(is_q, for_q, for_k)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _norm_rope_kernel(
+    heads_ptr: tl.tensor,  # [layers, tokens, Q_HEADS + K_HEADS, DIM]
+    layer_stride: tl.tensor,
+    token_stride: tl.tensor,
+    q_weight_ptr: tl.tensor,  # [DIM]
+    k_weights_ptr: tl.tensor,  # [layers, DIM]
+    cos_sin_ptr: tl.tensor,  # [max positions, ROTARY]
+    positions_ptr: tl.tensor,  # [tokens]
+    q_ptr: tl.tensor,  # out [layers, tokens, Q_HEADS, DIM]
+    k_ptr: tl.tensor,  # out [layers, tokens, K_HEADS, DIM]
+    num_tokens: tl.tensor,
+    eps: tl.tensor,
+    Q_HEADS: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    NEOX: tl.constexpr,
+    HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    token, layer = tl.program_id(0).to(tl.int64), tl.program_id(2).to(tl.int64)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    # A head is handled as pairs of channels. Pairs past the rotary part turn by 0.
+    pair = tl.arange(0, PAIRS)[None, :]
+    turns, exists = pair < ROTARY // 2, pair < DIM // 2
+    if NEOX:
+        left, right = pair, pair + DIM // 2
+        if ROTARY < DIM:
+            left = tl.where(turns, pair, pair + ROTARY // 2)
+            right = tl.where(turns, pair + ROTARY // 2, right)
+    else:
+        left, right = 2 * pair, 2 * pair + 1
+    is_q = exists & (head < Q_HEADS)
+    is_k = exists & (head >= Q_HEADS) & (head < Q_HEADS + K_HEADS)
+
+    source = heads_ptr + layer * layer_stride + token * token_stride + head * DIM
+    a = tl.load(source + left, is_q | is_k, 0.0).to(tl.float32)
+    b = tl.load(source + right, is_q | is_k, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / DIM + eps)
+    k_weight_ptr = k_weights_ptr + layer * DIM
+    a *= scale * _weight(q_weight_ptr, k_weight_ptr, left, exists, head < Q_HEADS)
+    b *= scale * _weight(q_weight_ptr, k_weight_ptr, right, exists, head < Q_HEADS)
+
+    angles = cos_sin_ptr + tl.load(positions_ptr + token) * ROTARY + pair
+    cos = tl.load(angles, turns, 1.0).to(tl.float32)
+    sin = tl.load(angles + ROTARY // 2, turns, 0.0).to(tl.float32)
+    a, b = a * cos - b * sin, b * cos + a * sin
+
+    row = layer * num_tokens + token
+    if Q_HEADS > 0:
+        q_out = q_ptr + (row * Q_HEADS + head) * DIM
+        tl.store(q_out + left, a, is_q)
+        tl.store(q_out + right, b, is_q)
+    k_out = k_ptr + (row * K_HEADS + head - Q_HEADS) * DIM
+    tl.store(k_out + left, a, is_k)
+    tl.store(k_out + right, b, is_k)
+
+
+def _allocate(heads: torch.Tensor, k_heads: int) -> tuple[torch.Tensor, torch.Tensor]:
+    layers, tokens, count, dim = heads.shape
+    return (
+        heads.new_empty(layers, tokens, count - k_heads, dim),
+        heads.new_empty(layers, tokens, k_heads, dim),
+    )
+
+
+def norm_rope_triton(
+    heads: torch.Tensor,
+    q_weight: torch.Tensor,
+    k_weights: torch.Tensor,
+    cos_sin: torch.Tensor,
+    positions: torch.Tensor,
+    k_heads: int,
+    eps: float,
+    neox: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    layers, tokens, count, dim = heads.shape
+    assert heads.stride()[2:] == (dim, 1) or (count, heads.stride(3)) == (1, 1)
+    q, k = _allocate(heads, k_heads)
+    _norm_rope_kernel[tokens, triton.cdiv(count, HEADS_PER_PROGRAM), layers](
+        heads,
+        heads.stride(0),
+        heads.stride(1),
+        q_weight,
+        k_weights,
+        cos_sin,
+        positions,
+        q,
+        k,
+        tokens,
+        eps,
+        Q_HEADS=count - k_heads,
+        K_HEADS=k_heads,
+        DIM=dim,
+        ROTARY=cos_sin.shape[1],
+        NEOX=neox,
+        HEADS=HEADS_PER_PROGRAM,
+        PAIRS=triton.next_power_of_2(dim // 2),
+        num_warps=2,
+    )
+    return q, k
+
+
+def norm_rope_reference(
+    heads: torch.Tensor,
+    q_weight: torch.Tensor,
+    k_weights: torch.Tensor,
+    cos_sin: torch.Tensor,
+    positions: torch.Tensor,
+    k_heads: int,
+    eps: float,
+    neox: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    x = torch.rms_norm(heads.float(), heads.shape[-1:], eps=eps)
+    x[:, :, :-k_heads] *= q_weight
+    x[:, :, -k_heads:] *= k_weights[:, None, None]
+    cos, sin = cos_sin[positions, None].float().chunk(2, -1)
+    rotary = x[..., : cos_sin.shape[1]]
+    a, b = rotary.chunk(2, -1) if neox else (rotary[..., ::2], rotary[..., 1::2])
+    a[...], b[...] = a * cos - b * sin, b * cos + a * sin
+    q, k = _allocate(heads, k_heads)
+    return q.copy_(x[:, :, :-k_heads]), k.copy_(x[:, :, -k_heads:])
+
+
+# (heads, q_weight, k_weights, cos_sin, positions, k_heads, eps, neox) -> (q, k).
+# The last `k_heads` heads are keys. An op, so that compilation keeps it whole.
+norm_rope = torch.library.custom_op(
+    "burst::norm_rope", norm_rope_reference, mutates_args=()
+)
+norm_rope.register_kernel("cuda", norm_rope_triton)
+norm_rope.register_fake(
+    lambda heads, q_weight, k_weights, cos_sin, positions, k_heads, eps, neox: (
+        _allocate(heads, k_heads)
+    )
+)

@@ -1,0 +1,59 @@
+"""Puts our speculator and verifier into the V2 model runner."""
+
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from vllm.config import SpeculativeConfig, VllmConfig, get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.plugins.burst import is_enabled
+from vllm.plugins.burst.config import BurstDFlashConfig, reason_for_stock
+from vllm.plugins.burst.sampler import BurstRejectionSampler
+from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.burst.speculator import BlockSpeculator
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+logger = init_logger(__name__)
+
+
+class SpeculatorChoice(BaseSpeculator):
+    """Builds our speculator or stock's.
+
+    The runner asks for a class, and only this call sees the engine's whole config.
+    """
+
+    def __new__(cls, vllm_config: VllmConfig, device: torch.device) -> Any:
+        if reason := reason_for_stock(vllm_config):
+            logger.warning_once(
+                "vllm-burst is inactive: stock vLLM serves DFlash with %s.", reason
+            )
+            return DFlashSpeculator(vllm_config, device)
+        # The runner has no hook for this class. Rebinding the name leaves
+        # `worker_cls` and `worker_extension_cls` free for the user.
+        vars(model_runner)["RejectionSampler"] = build_rejection_sampler
+        return BlockSpeculator(vllm_config, device)
+
+
+def build_rejection_sampler(
+    sampler: Sampler, spec: SpeculativeConfig, device: torch.device, **kwargs: Any
+) -> RejectionSampler:
+    """Ours beside our speculator, and stock's for other engines in this process."""
+    config = get_current_vllm_config()
+    ours = is_enabled() and isinstance(spec.speculator_config, BurstDFlashConfig)
+    if not ours or reason_for_stock(config):
+        return RejectionSampler(sampler, spec, device, **kwargs)
+    verifier = BurstRejectionSampler(sampler, spec, device)
+    logger.info_once(
+        "vllm-burst %s is active: DFlash drafter (%d %s drafts a step), %s verifier, "
+        "%s. Set VLLM_BURST=0 for stock.",
+        version("vllm-burst"),
+        spec.num_speculative_tokens,
+        spec.draft_sample_method,
+        spec.rejection_sample_method,
+        "Triton kernels" if device.type == "cuda" else "PyTorch path",
+    )
+    return verifier

@@ -1,0 +1,350 @@
+"""Drafts a block of tokens for every request in one pass, and one CUDA graph."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens
+from vllm.forward_context import BatchDescriptor, set_forward_context
+from vllm.logger import init_logger
+from vllm.model_executor.drafters.description import DraftDescription
+from vllm.model_executor.drafters.dflash import DFlashDrafter
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.attn_utils import (
+    build_attn_metadata,
+    build_slot_mappings_by_layer,
+)
+from vllm.v1.worker.gpu.dp_utils import DPSyncState
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.burst.block_layout import (
+    NO_SLOT,
+    Layout,
+    Shape,
+    TargetStep,
+    lay_out,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.draft_cache import DraftCache
+from vllm.v1.worker.gpu.spec_decode.burst.loading import load_drafter
+from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+logger = init_logger(__name__)
+
+
+class BlockSpeculator(DraftModelSpeculator):
+    """Serves DFlash. Another block drafter overrides `choose_tokens`."""
+
+    model: DFlashDrafter
+    draft_logits: ProposalCache | None
+
+    def __init__(self, vllm_config: VllmConfig, device: torch.device):
+        super().__init__(vllm_config, device)
+        self.draft = DraftDescription.parse(self.draft_model_config.hf_config)
+        method = self.speculative_config.speculator_config
+        assert isinstance(method, DFlashSpeculatorConfig)
+        self.num_query_per_req = method.num_query_tokens
+        self.context_positions = torch.zeros_like(self.input_buffers.positions)
+        # The target's features for the rows that a graph writes to the cache.
+        self.features = torch.empty(0)
+        self.depths = torch.arange(
+            self.num_speculative_steps, dtype=torch.int32, device=device
+        ).repeat(self.max_num_reqs)
+        if self.use_draft_logits:
+            self.use_draft_logits = False  # The base's cache would be dense.
+            self.draft_logits = ProposalCache(
+                self.max_num_reqs,
+                self.num_speculative_steps,
+                self.use_fp64_gumbel,
+                device,
+            )
+
+    def load_draft_model(
+        self, target_model: nn.Module, target_attn_layer_names: set[str]
+    ) -> nn.Module:
+        drafter = load_drafter(target_model, self.vllm_config, self.draft)
+        compilation = self.vllm_config.compilation_config
+        if compilation.cudagraph_mode.has_full_cudagraphs():
+            tokens = decode_cudagraph_capture_max_tokens(compilation)
+            blocks = tokens // self.num_query_per_req
+            self.features = drafter.model.norm.weight.new_zeros(
+                self._graph_context_rows(min(blocks, self.max_num_reqs)),
+                self.draft.feature_size,
+            )
+        return drafter
+
+    @property
+    def attn_vllm_config(self) -> VllmConfig:
+        config = super().attn_vllm_config
+        config.attention_config = copy.copy(config.attention_config)
+        config.attention_config.use_non_causal = self.draft.has_non_causal_layer
+        return config
+
+    def set_attn(self, *args: Any, **kwargs: Any) -> None:
+        super().set_attn(*args, **kwargs)
+        names = [attention.attn.layer_name for attention in self.model.model.attentions]
+        self.cache = DraftCache(
+            dict(zip(names, self.draft.layers, strict=True)),
+            self.kv_cache_config,
+            self.attn_groups,
+            self.block_tables,
+            self.max_num_tokens,
+            self.device,
+        )
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        mode, support = CUDAGraphMode.NONE, self.attn_cg_support
+        if (
+            cudagraph_mode.has_full_cudagraphs()
+            and not self.speculative_config.enforce_eager
+        ):
+            if support.min_cg_support.value >= AttentionCGSupport.UNIFORM_BATCH.value:
+                mode = CUDAGraphMode.FULL_DECODE_ONLY
+            else:
+                logger.warning(
+                    "The draft runs eagerly: %s cannot be captured in a CUDA graph.",
+                    support.min_cg_attn_backend,
+                )
+        widths = {self.num_query_per_req: self.max_num_reqs}
+        self.graphs = DFlashCudaGraphManager(
+            self.vllm_config, self.device, mode, decode_query_lens=widths
+        )
+
+    def capture(self) -> None:
+        def write_context(num_blocks: int, metadata: dict[str, Any] | None) -> None:
+            rows = slice(self._graph_context_rows(num_blocks))
+            self._write_context(self.features[rows], rows)
+            if metadata is not None and self.supports_decode_metadata_update:
+                self.cache.refresh_metadata(metadata)
+
+        # Capturing runs the pass, which must leave the cache and proposals alone.
+        self.idx_mapping.fill_(-1)
+        for _, context_slots, _ in self.cache:
+            context_slots.fill_(NO_SLOT.value)
+        self.graphs.capture(
+            lambda num_blocks, _, metadata, slots, *unused: self._draft(
+                num_blocks, metadata, slots
+            ),
+            self.input_buffers,
+            self.block_tables,
+            self.attn_groups,
+            self.kv_cache_config,
+            self.max_model_len,
+            self.cache.causal,
+            write_context,
+            "Capturing draft CUDA graphs",
+        )
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        if self.draft_logits is not None:
+            self.draft_logits.settings_are_stale = True
+
+    def prepare_propose(
+        self,
+        input_batch: InputBatch,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        sampler: Sampler,
+    ) -> None:
+        super().prepare_propose(input_batch, num_sampled, num_rejected, sampler)
+        if self.draft_logits is not None:
+            self.draft_logits.refresh_settings(sampler.sampling_states)
+
+    @torch.inference_mode()
+    def propose(
+        self,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, Any],
+        slot_mappings: dict[str, torch.Tensor],
+        last_hidden_states: torch.Tensor,
+        aux_hidden_states: list[torch.Tensor] | None,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        last_sampled: torch.Tensor,
+        next_prefill_tokens: torch.Tensor,
+        temperature: torch.Tensor,
+        seeds: torch.Tensor,
+        dp_sync_state: DPSyncState | None = None,
+        dummy_run: bool = False,
+        skip_attn_for_dummy_run: bool = False,
+        mm_inputs: tuple[list[torch.Tensor], torch.Tensor] | None = None,
+        is_profile: bool = False,
+        num_speculative_tokens: int | None = None,
+    ) -> torch.Tensor:
+        assert aux_hidden_states, "The target returned no features for the draft."
+        count, width = input_batch.num_reqs, self.num_query_per_req
+        tokens = input_batch.num_tokens
+        if self.acceptance_estimator is not None:
+            self.temperature.copy_(temperature)
+
+        def features(rows: slice, out: torch.Tensor | None = None) -> torch.Tensor:
+            return torch.cat([layer[rows] for layer in aux_hidden_states], 1, out=out)
+
+        if skip_attn_for_dummy_run:  # Memory profiling: there is no cache yet.
+            rows = slice(tokens)
+            self.model.model.write_context(
+                features(rows), self.context_positions[rows], None
+            )
+            self._draft(count, None, None)
+            return self.draft_tokens[:count]
+
+        # The draft is dense, so data-parallel ranks need not agree on its graph.
+        wanted = num_speculative_tokens != 0
+        graph = self.graphs.dispatch(count, count * width, width, num_active_loras=0)
+        replay = wanted and not is_profile and graph.cg_mode == CUDAGraphMode.FULL
+        num_blocks = graph.num_tokens // width if replay else count
+        in_graph = self._graph_context_rows(num_blocks) if replay else 0
+
+        step = TargetStep(
+            input_batch.query_start_loc,
+            input_batch.positions,
+            input_batch.idx_mapping,
+            num_sampled,
+            num_rejected,
+            last_sampled,
+            next_prefill_tokens,
+        )
+        shape = Shape(
+            count,
+            num_blocks,
+            width,
+            int(input_batch.num_scheduled_tokens.max()),
+            in_graph,
+            self.draft.mask_token_id,
+            self.max_model_len,
+            dummy_run,
+        )
+        for pages, context_slots, block_slots in self.cache:
+            lay_out(step, pages, self._layout(context_slots, block_slots), shape)
+        if tokens > in_graph:  # A prefill has more rows than the graph takes.
+            self._write_context(
+                features(slice(in_graph, tokens)), slice(in_graph, tokens)
+            )
+
+        if replay:
+            staged = slice(min(tokens, in_graph))
+            features(staged, out=self.features[staged])
+            if self.supports_decode_metadata_update:
+                self.cache.refresh_kernel_tables()
+            else:
+                self._attention_metadata(input_batch, num_blocks)
+            self.graphs.run_fullgraph(graph)
+        elif wanted:
+            slots = self.block_tables.slot_mappings[:, : count * width]
+            self._draft(
+                count,
+                self._attention_metadata(input_batch, count),
+                build_slot_mappings_by_layer(slots, self.kv_cache_config),
+            )
+        return self.draft_tokens[:count]
+
+    def choose_tokens(
+        self, hidden: torch.Tensor, anchors: torch.Tensor
+    ) -> torch.Tensor:
+        """Pick [blocks * K] drafts, given hidden states and the anchors' positions."""
+        if self.use_local_argmax_reduction:
+            return self.model.get_top_tokens(hidden)
+        logits = self.model.compute_logits(hidden)
+        slots = self.idx_mapping[: len(anchors)]
+        if self.acceptance_estimator is not None:
+            self.acceptance_estimator.predict(
+                logits,
+                slots.repeat_interleave(self.num_speculative_steps),
+                self.depths[: len(hidden)],
+                self.draft_token_confidence_probs,
+                self.temperature,
+            )
+        if self.draft_logits is None:
+            return greedy_argmax(logits)
+        return self.draft_logits.sample(logits, slots, anchors)
+
+    def _draft(
+        self,
+        num_blocks: int,
+        metadata: dict[str, Any] | None,
+        slots: dict[str, torch.Tensor] | None,
+    ) -> None:
+        buffers, width = self.input_buffers, self.num_query_per_req
+        rows = num_blocks * width
+        across_ranks = torch.full(
+            (self.dp_size,), rows, dtype=torch.int32, device="cpu"
+        )
+        with set_forward_context(
+            metadata,
+            self.vllm_config,
+            num_tokens=rows,
+            num_tokens_across_dp=across_ranks if self.dp_size > 1 else None,
+            batch_descriptor=BatchDescriptor(rows),
+            slot_mapping=slots,
+            is_padding=buffers.is_padding[:rows],
+        ):
+            hidden = self.model(buffers.input_ids[:rows], buffers.positions[:rows])
+        # The last K rows predict. Whether the anchor's is one of them sets the width.
+        predicting = hidden.view(num_blocks, width, -1)[
+            :, -self.num_speculative_steps :
+        ]
+        tokens = self.choose_tokens(
+            predicting.flatten(0, 1), buffers.positions[:rows:width]
+        )
+        self.draft_tokens[:num_blocks] = tokens.view(num_blocks, -1)
+
+    def _write_context(self, features: torch.Tensor, rows: slice) -> None:
+        self.model.model.write_context(
+            features, self.context_positions[rows], self.cache.layer_slots(rows)
+        )
+
+    def _graph_context_rows(self, num_blocks: int) -> int:
+        """The most rows that the target verifies for this many requests."""
+        return min(num_blocks * (self.num_speculative_steps + 1), self.max_num_tokens)
+
+    def _layout(self, context_slots: torch.Tensor, block_slots: torch.Tensor) -> Layout:
+        buffers = self.input_buffers
+        return Layout(
+            self.context_positions,
+            context_slots,
+            buffers.input_ids,
+            buffers.positions,
+            block_slots,
+            buffers.is_padding,
+            buffers.query_start_loc,
+            buffers.seq_lens,
+            self.idx_mapping,
+        )
+
+    def _attention_metadata(self, batch: InputBatch, num_blocks: int) -> dict[str, Any]:
+        """Built from bounds that the host knows, since rejections are on the device."""
+        buffers, width, count = (
+            self.input_buffers,
+            self.num_query_per_req,
+            batch.num_reqs,
+        )
+        starts = torch.from_numpy(
+            self.arange_np[: num_blocks + 1].clip(max=count) * width
+        )
+        bounds = torch.zeros(num_blocks, dtype=torch.int32, device="cpu")
+        bounds[:count] = batch.seq_lens_cpu_upper_bound[:count] + width
+        bounds.clamp_(max=self.max_model_len)
+        return build_attn_metadata(
+            self.attn_groups,
+            num_blocks,
+            num_blocks * width,
+            buffers.query_start_loc[: num_blocks + 1],
+            starts,
+            width,
+            buffers.seq_lens,
+            int(bounds.max()),
+            [table[:num_blocks] for table in self.block_tables.input_block_tables],
+            self.block_tables.slot_mappings[:, : num_blocks * width],
+            self.kv_cache_config,
+            seq_lens_cpu_upper_bound=bounds,
+            positions=buffers.positions[: num_blocks * width],
+            is_prefilling=self.draft_is_prefilling[:num_blocks],
+            causal=self.cache.causal,
+        )
