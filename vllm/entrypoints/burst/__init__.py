@@ -1,0 +1,1 @@
+"""The `vllm-burst` command, one module a subcommand."""

@@ -1,0 +1,125 @@
+"""Decodes prompts greedily, one at a time, noting what each engine step gave."""
+
+import gc
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+from transformers import AutoTokenizer
+
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.entrypoints.burst.counters import read_counters
+from vllm.outputs import RequestOutput
+from vllm.plugins.burst import base_matches, is_enabled
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.worker.gpu.spec_decode.burst.speculator import BlockSpeculator
+
+CONTEXT = 8192
+WARM_UP_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens: list[int]
+    drafted: int  # how many of them, from the first, are accepted drafts
+
+
+@dataclass(frozen=True)
+class Run:
+    replies: list[list[Step]]
+    seconds: float
+    tokens_a_step: float
+    served_by: str
+
+    @property
+    def tokens(self) -> list[list[int]]:
+        return [[*chain(*(step.tokens for step in reply))] for reply in self.replies]
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(map(len, self.tokens)) / self.seconds
+
+
+class Job:
+    def __init__(self, target: str, prompts: Sequence[str], max_tokens: int):
+        self.target, self.max_tokens = target, max_tokens
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(target)
+        self.prompts = [
+            self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}], add_generation_prompt=True
+            )["input_ids"]
+            for prompt in prompts
+        ]
+        if (longest := max(map(len, self.prompts))) + max_tokens > CONTEXT:
+            raise ValueError(
+                f"A prompt of {longest} tokens and a reply of {max_tokens} do not fit "
+                f"the model's context of {CONTEXT}."
+            )
+
+    def run(self, spec: dict[str, Any] | None) -> Run:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        llm = LLM(
+            self.target,
+            speculative_config=spec,
+            # In 16 bits, near-ties between tokens flip with the size of the batch.
+            dtype="float32",
+            max_model_len=CONTEXT,
+            max_num_seqs=1,
+            enable_prefix_caching=False,
+            gpu_memory_utilization=0.05,
+            kv_cache_memory_bytes=1 << 29,
+            disable_log_stats=False,
+            use_tqdm_on_load=False,
+        )
+        try:
+            served_by = self._check_live(llm) if spec else "plain decoding"
+            self._reply(llm, self.prompts[0][:WARM_UP_TOKENS], WARM_UP_TOKENS)
+            before, began = read_counters(llm), time.perf_counter()
+            replies = [self._reply(llm, p, self.max_tokens) for p in self.prompts]
+            seconds = time.perf_counter() - began
+            counts = read_counters(llm) - before
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+            del llm
+            gc.collect()
+            cleanup_dist_env_and_memory()
+        length = 1 + counts["accepted"] / max(counts["steps"], 1)
+        return Run(replies, seconds, length, served_by)
+
+    def pieces(self, steps: Sequence[Step]) -> Iterator[tuple[str, bool]]:
+        """A reply's text, piece by piece, and whether the draft wrote it."""
+        stream = DecodeStream(skip_special_tokens=True)
+        tokenizer = self.tokenizer.backend_tokenizer
+        for step in steps:
+            texts = [stream.step(tokenizer, token) or "" for token in step.tokens]
+            yield "".join(texts[: step.drafted]), True
+            yield "".join(texts[step.drafted :]), False
+
+    @staticmethod
+    def _check_live(llm: LLM) -> str:
+        [speculator] = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
+        if isinstance(speculator, BlockSpeculator):
+            return f"vllm-burst on {speculator.device.type}"
+        if is_enabled() and base_matches():
+            raise ValueError("vLLM did not load the plugin. Is VLLM_PLUGINS set?")
+        return "stock vLLM"
+
+    @staticmethod
+    def _reply(llm: LLM, prompt: list[int], max_tokens: int) -> list[Step]:
+        params = SamplingParams(
+            temperature=0, max_tokens=max_tokens, output_kind=RequestOutputKind.DELTA
+        )
+        engine, steps = llm.llm_engine, []
+        engine.add_request("demo", {"prompt_token_ids": prompt}, params)
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                assert isinstance(output, RequestOutput)
+                tokens = list(output.outputs[0].token_ids)
+                # The last is the target's own, unless the reply ended before it.
+                steps.append(Step(tokens, max(len(tokens) - 1, 0)))
+        return steps
