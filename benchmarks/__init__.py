@@ -1,0 +1,1 @@
+"""Stock against ours, in one run. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,106 @@
+"""Tokens a step of the shipped draft, in stock and in ours, on prompts it never saw."""
+
+import argparse
+import json
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from benchmarks.engine_process import EngineProcess
+from benchmarks.report import Report
+from vllm import SamplingParams
+from vllm.entrypoints.burst.counters import read_counters
+from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS, SHIPPED_TARGET
+
+# Temperature, `draft_sample_method` and `rejection_sample_method`.
+SETUPS = {
+    "greedy": (0.0, "greedy", "standard"),
+    "temperature 1, sampled drafts": (1.0, "probabilistic", "standard"),
+    "temperature 1, sampled drafts, block": (1.0, "probabilistic", "block"),
+}
+SPEC_BENCH_TASKS = {"translation", "summarization", "qa", "math_reasoning", "rag"}
+
+
+def read_rows(path):
+    lines = path.read_text("utf-8-sig").split("\n")
+    return [json.loads(line) for line in lines if line.strip()]
+
+
+def read_prompts(gsm8k, spec_bench):
+    """By benchmark and task. Of a conversation, only the first turn is used."""
+    prompts = defaultdict(list)
+    prompts["GSM8K", ""] = [row["question"] for row in read_rows(gsm8k)]
+    for row in read_rows(spec_bench):
+        task = row["category"] if row["category"] in SPEC_BENCH_TASKS else "chat"
+        prompts["Spec-Bench", task].append(row["turns"][0])
+    return prompts
+
+
+def count_tokens(llm, prompts, temperature, max_tokens):
+    """The steps that verified drafts, and the drafts accepted, for each row."""
+    totals = defaultdict(Counter)
+    for (benchmark, task), texts in prompts.items():
+        before = read_counters(llm)
+        params = [
+            SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
+            for seed in range(len(texts))
+        ]
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        llm.chat(chats, params, use_tqdm=False)
+        totals[benchmark] += read_counters(llm) - before
+        if task and not temperature:
+            totals[f"{benchmark} {task}"] = read_counters(llm) - before
+    return totals
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
+    parser.add_argument("spec_bench", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--target", default=SHIPPED_TARGET)
+    parser.add_argument("--draft", default=str(SHIPPED_DRAFTS["dflash"]))
+    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    args = parser.parse_args()
+    prompts, engines = read_prompts(args.gsm8k, args.spec_bench), defaultdict(list)
+    for name in args.setups:
+        _, drafts, method = SETUPS[name]
+        for ours in (False, True):
+            engine = EngineProcess(
+                ours,
+                args.target,
+                speculative_config=dict(
+                    method="dflash",
+                    model=args.draft,
+                    num_speculative_tokens=7,
+                    draft_sample_method=drafts,
+                    rejection_sample_method=method,
+                ),
+                max_model_len=4096,
+                max_num_seqs=128,
+                kv_cache_memory_bytes=3 << 30,
+                disable_log_stats=False,
+                kernel_config=dict(enable_jit_warmup=False),
+                compilation_config=dict(mode=0, cudagraph_mode="FULL_DECODE_ONLY"),
+            )
+            engines[name].append(engine)
+    for name, pair in engines.items():
+        for engine in pair:
+            engine.submit(count_tokens, prompts, SETUPS[name][0], args.max_tokens)
+    report = Report("acceptance")
+    for name, pair in engines.items():
+        stock, ours = (engine.result() for engine in pair)
+        for case in ours:
+            lengths = (
+                1 + s[case]["accepted"] / s[case]["steps"] for s in (stock, ours)
+            )
+            report.add(
+                f"{case}, {name}",
+                *lengths,
+                "tokens a step",
+                more_is_better=True,
+                steps=ours[case]["steps"],
+            )
+
+
+if __name__ == "__main__":
+    main()
