@@ -16,6 +16,7 @@ class Report:
 
     def __init__(self, name):
         self.path, self.rows = RESULTS / f"{name}.json", []
+        RESULTS.mkdir(exist_ok=True)
         device = f"{len(os.sched_getaffinity(0))} CPU cores"
         if torch.cuda.is_available():
             device = torch.cuda.get_device_name()

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3Model
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, rotate_half
 
@@ -23,7 +23,20 @@ BLOCK, GAMMA = 8, 4
 ROWS, ROW_TOKENS, ANCHORS = 8, 4096, 768  # a step: packed rows, and anchors in each
 SCORED_TOKENS = 10240  # the softmax covers a step's labels and a sample of the rest
 DEVICE = "cuda"
-block_mask = torch.compile(create_block_mask, dynamic=False)
+TILE = 128  # of flex attention
+
+
+def tiled_mask(rule, first, last, own_tile=False):
+    """Applies `rule` in the tiles that hold each query's keys, `first` to `last`."""
+    first, last = (x.unflatten(1, (-1, TILE)) // TILE for x in (first, last))
+    tiles = torch.arange(ROW_TOKENS // TILE, device=DEVICE)
+    seen = (tiles >= first.amin(2, True)) & (tiles <= last.amax(2, True))
+    if own_tile:
+        own = torch.eye(seen.shape[1], dtype=torch.bool, device=DEVICE)
+        seen = torch.cat([seen, own.expand(ROWS, -1, -1)], 2)
+    seen = seen[:, None].int()
+    order = seen.argsort(dim=-1, descending=True, stable=True).int()
+    return BlockMask.from_kv_blocks(seen.sum(-1).int(), order, mask_mod=rule)
 
 
 @torch.compile(dynamic=False)
@@ -67,7 +80,8 @@ def target_features(target, tokens, positions, taps):
     def own_past(row, head, query, key):
         return (key <= query) & (key >= query - positions[row, query])
 
-    mask = block_mask(own_past, ROWS, None, ROW_TOKENS, ROW_TOKENS, DEVICE)
+    places = torch.arange(ROW_TOKENS, device=DEVICE).expand_as(positions)
+    mask = tiled_mask(own_past, places - positions, places)
     x = target.model.embed_tokens(tokens)
     rope, tapped = target.model.rotary_emb(x, positions), []
     for index, layer in enumerate(target.model.layers[: taps[-1] + 1]):
@@ -96,10 +110,8 @@ def draft_loss(draft, target, features, tokens, positions, remaining, prior):
             (key >= ROW_TOKENS) & ((key - ROW_TOKENS) // BLOCK == block)
         )
 
-    queries = ANCHORS * BLOCK
-    mask = block_mask(
-        context_and_block, ROWS, None, queries, ROW_TOKENS + queries, DEVICE
-    )
+    spans = (x.repeat_interleave(BLOCK, 1) for x in (starts, anchors))
+    mask = tiled_mask(context_and_block, *spans, own_tile=True)
     mask_token = draft.config.dflash_config["mask_token_id"]
     x = target.model.embed_tokens(blocks.where(offsets == 0, mask_token).flatten(1))
     x.requires_grad_()  # So that the first layer compiles like the others.

@@ -86,6 +86,7 @@ def test_every_kind_of_request_in_one_batch(method, dtype, fp64):
 def test_flat_rows_overflow_the_shortlist_and_stay_exact(method, spread):
     samplings = [
         Sampling(top_k=50),
+        Sampling(top_k=300, top_p=0.71),
         Sampling(top_k=5000),
         Sampling(top_p=0.9),
         Sampling(top_k=6000, top_p=0.8),

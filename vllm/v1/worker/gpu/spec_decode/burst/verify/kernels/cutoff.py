@@ -1,8 +1,8 @@
 """Where min-p, top-k and top-p cut a row, exactly and without sorting it.
 
 The groups' maxima give a floor that every kept logit reaches. The few logits that
-reach it are copied to a shortlist, and the cut is found by bisection there. If
-they are too many, as in a flat row, the same bisection runs over the row itself.
+reach it are copied to a shortlist, and ranked there, or bisected if it is long. If
+they are too many, as in a flat row, the bisection runs over the row itself.
 """
 
 from vllm.triton_utils import tl, triton
@@ -18,6 +18,8 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
 # How many values one step of a pass holds: over a shortlist, and over a whole row.
 SHORT_TILE = tl.constexpr(512)
 LONG_TILE = tl.constexpr(4096)
+# The longest shortlist whose every pair of values is compared.
+RANKED = tl.constexpr(128)
 
 
 @triton.jit
@@ -27,6 +29,7 @@ def _bisect(
     low: tl.tensor,
     top: tl.tensor,
     goal: tl.tensor,
+    close: tl.tensor,  # a weight between `goal` and this ends the search early
     rate: tl.tensor,  # 1 / temperature, or None to count
     TILE: tl.constexpr,
 ) -> tl.tensor:
@@ -47,8 +50,10 @@ def _bisect(
             above = tl.where(x >= pivot, tl.minimum(above, x), above)
             below = tl.where(x >= pivot, below, tl.maximum(below, x))
         # Each bound jumps to a value of the row, so the search ends exactly.
-        if tl.sum(weight) >= goal:
+        total = tl.sum(weight)
+        if total >= goal:
             low = tl.min(above)
+            high = tl.where(total <= close, low, high)
         else:
             high = tl.max(below)
     return low
@@ -108,13 +113,13 @@ def _solve(
     """The least value kept, the place of its last tie kept, and the mass kept."""
     edge = floor
     if top_k > 0:
-        edge = _bisect(values, size, floor, top, top_k, None, TILE)
+        edge = _bisect(values, size, floor, top, top_k, top_k, None, TILE)
     count, above, tied = _tally(values, size, edge, top, rate, TILE)
     ties = tl.where(top_k > 0, tl.minimum(tied, top_k - count), tied)
     each = tl.exp((edge - top) * rate)
     if top_p < 1:
         goal = top_p * tl.where(whole > 0, whole, above + ties * each)
-        nucleus = _bisect(values, size, edge, top, goal, rate, TILE)
+        nucleus = _bisect(values, size, edge, top, goal, goal, rate, TILE)
         if nucleus > edge:
             edge, each = nucleus, tl.exp((nucleus - top) * rate)
             _, above, tied = _tally(values, size, edge, top, rate, TILE)
@@ -125,6 +130,31 @@ def _solve(
     if ties < tied:
         cut = _nth_tie(values, size, edge, ties.to(tl.int32), TILE)
     return edge, cut, above + ties * each
+
+
+@triton.jit
+def _rank(
+    values: tl.tensor,
+    size: tl.tensor,
+    top: tl.tensor,
+    rate: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    whole: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """What `_solve` gives, in one step, for a list of at most `RANKED` values."""
+    at = tl.arange(0, RANKED)
+    x = load_logits(values + at, at < size)
+    weights = tl.exp((x - top) * rate)
+    ahead = is_kept(x[None, :], at[None, :], x[:, None], at[:, None] - 1)
+    ranks = tl.sum(tl.where(ahead, 1.0, 0.0), 1)
+    kept = (at < size) & (ranks < tl.where(top_k > 0, top_k, RANKED))
+    goal = top_p * tl.where(whole > 0, whole, tl.sum(tl.where(kept, weights, 0.0)))
+    before = tl.sum(tl.where(ahead, weights[None, :], 0.0), 1)
+    kept &= before < tl.where(top_p < 1, goal, float("inf"))
+    edge = tl.min(tl.where(kept, x, top))
+    cut = tl.max(tl.where(kept & (x == edge), at, 0))
+    return edge, cut, tl.sum(tl.where(kept, weights, 0.0))
 
 
 @triton.jit
@@ -227,7 +257,10 @@ def find_cutoff(
     floor = tl.maximum(top + temperature * tl.log(min_p), -LOGIT_LIMIT)
     if top_k > 0:
         row = summary.maxima + at * sizes.groups
-        floor = _bisect(row, sizes.groups, floor, top, top_k, None, sizes.group_lanes)
+        close = 1.25 * top_k + 16  # Any floor that `top_k` groups reach will do.
+        floor = _bisect(
+            row, sizes.groups, floor, top, top_k, close, None, sizes.group_lanes
+        )
     elif (top_p < 1) & (min_p == 0):
         gaps = (maxima - top) * rate
         masses = load_masses(summary, at, gaps, sizes)
@@ -238,9 +271,12 @@ def find_cutoff(
     size = _fill_shortlist(logits, summary, at, maxima, floor, sizes)
     if size <= sizes.shortlist:
         values = summary.logits + at * sizes.shortlist
-        edge, cut, mass = _solve(
-            values, size, floor, top, rate, top_k, top_p, whole, SHORT_TILE
-        )
+        if size <= RANKED:
+            edge, cut, mass = _rank(values, size, top, rate, top_k, top_p, whole)
+        else:
+            edge, cut, mass = _solve(
+                values, size, floor, top, rate, top_k, top_p, whole, SHORT_TILE
+            )
         cut = tl.load(summary.tokens + at * sizes.shortlist + cut, cut < size, NO_ID)
     else:
         everything = 0 * size + sizes.vocab
