@@ -24,7 +24,8 @@ METHODS = {
     "sampled drafts": (True, "standard"),
     "sampled drafts, block": (True, "block"),
 }
-HEAD_START_CYCLES = 2_000_000
+# About 7 ms, in which the host queues a whole call.
+HEAD_START_CYCLES = 12_000_000
 
 
 class Clock:
@@ -47,9 +48,10 @@ class Clock:
             results.append(call())
             host.append(time.perf_counter() - began)
             end.record()
+            host_was_late = start.query()
             end.synchronize()
-            spans.append(start.elapsed_time(end))
-        return 1e3 * median(spans[1:]), 1e6 * median(host[1:]), results
+            spans += [] if host_was_late else [start.elapsed_time(end)]
+        return 1e3 * median(spans), 1e6 * median(host[1:]), results
 
     def bytes_per_microsecond(self):
         source = torch.ones(1 << 29, device="cuda")
@@ -86,7 +88,7 @@ def main():
     parser.add_argument("--vocab", type=int, nargs="+", default=[151_936, 248_320])
     parser.add_argument("--drafts", type=int, nargs="+", default=[7, 15])
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8, 64])
-    parser.add_argument("--repeats", type=int, default=25)
+    parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     report, clock = Report("verify"), Clock(args.repeats)
     bandwidth, device = clock.bytes_per_microsecond(), torch.device("cuda")

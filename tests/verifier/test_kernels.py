@@ -45,29 +45,32 @@ def draft(logits, samplings, seeds, anchors, method, fp64=False):
     return drafts.view(count, -1), ours
 
 
-def both(logits, batch, samplings, seeds, proposals, rule):
-    arguments = (
-        logits,
-        batch,
-        settings_of(samplings, seeds),
-        proposals,
-        rule,
-        kinds_of(samplings, logits.shape[1]),
-    )
+def both(*arguments):
     ours, expected = launch.verify(*arguments), reference.verify(*arguments)
     for name, a, b in zip(ours._fields, ours, expected, strict=True):
         assert a.tolist() == b.tolist(), name
     return ours
 
 
-def compare(logits, samplings, method, seed=0, **rule):
-    count, width, _ = logits.shape
-    seeds = random_seeds(count, seed)
+def prepare(logits, samplings, method, **rule):
+    """The verifier's arguments for [requests, K + 1, vocabulary] logits."""
+    count, width, vocab = logits.shape
+    seeds = random_seeds(count, 0)
     anchors = torch.arange(count, device=DEVICE) * 37 + 5
     rule = Rule(width - 1, block=method == "block", **rule)
     drafts, proposals = draft(logits, samplings, seeds, anchors, method, rule.fp64)
-    batch = full_batch(drafts, anchors)
-    return both(logits.flatten(0, 1), batch, samplings, seeds, proposals, rule)
+    return (
+        logits.flatten(0, 1),
+        full_batch(drafts, anchors),
+        settings_of(samplings, seeds),
+        proposals,
+        rule,
+        kinds_of(samplings, vocab),
+    )
+
+
+def compare(logits, samplings, method, **rule):
+    return both(*prepare(logits, samplings, method, **rule))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -79,6 +82,15 @@ def test_every_kind_of_request_in_one_batch(method, dtype, fp64):
     logits = peaked_logits(len(samplings), 4, VOCAB, seed=3).to(dtype)
     verdict = compare(logits, samplings, method, fp64=fp64)
     assert len(set(verdict.num_sampled.tolist())) >= 3
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+def test_many_unfiltered_draws(method):
+    """Most are settled by a bound on the noise, and some by the full draw."""
+    count = 512 if DEVICE.type == "cuda" else 24
+    samplings = [Sampling(0.4), Sampling(1.0), Sampling(2.5), Sampling(9.0)]
+    logits = peaked_logits(count, 4, VOCAB, seed=6).bfloat16()
+    compare(logits, samplings * (count // 4), method)
 
 
 @pytest.mark.parametrize("method", METHODS[:2])
@@ -112,10 +124,13 @@ def test_broken_rows_give_ids_inside_the_vocabulary(method, bad):
     logits[:, 0, ::7] = bad
     logits[:, 1:] = bad
     for rows in (logits, logits.flip(1)):
-        verdict = compare(rows, EVERY_KIND, method)
-        for tokens, count in zip(verdict.tokens, verdict.num_sampled, strict=True):
-            assert count >= 1
-            assert all(0 <= token < 300 for token in tokens[:count].tolist())
+        arguments = prepare(rows, EVERY_KIND, method)
+        # Rounding decides among infinite logits, so there the paths may differ.
+        run = launch.verify if bad == torch.inf else both
+        for verdict in (run(*arguments), reference.verify(*arguments)):
+            for tokens, count in zip(verdict.tokens, verdict.num_sampled, strict=True):
+                assert count >= 1
+                assert all(0 <= token < 300 for token in tokens[:count].tolist())
 
 
 requests = st.tuples(
@@ -153,8 +168,14 @@ def test_ragged_batches(described, method, vocab, seed):
         tensor([20 + lengths[slot] for slot in order], torch.int32),
         tensor(prefill, torch.int32),
     )
-    rule = Rule(3, block=method == "block")
-    verdict = both(logits.flatten(0, 1)[rows], batch, samplings, seeds, proposals, rule)
+    verdict = both(
+        logits.flatten(0, 1)[rows],
+        batch,
+        settings_of(samplings, seeds),
+        proposals,
+        Rule(3, block=method == "block"),
+        kinds_of(samplings, vocab),
+    )
     most = {"decoding": 4, "placeholder": 2, "last prefill chunk": 1, "mid prefill": 0}
     for slot, emitted in zip(order, verdict.num_sampled.tolist(), strict=True):
         limit = min(lengths[slot], most[stages[slot]])

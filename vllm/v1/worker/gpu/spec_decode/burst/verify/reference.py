@@ -188,7 +188,8 @@ def sample_drafts(
         temperature=ours.temperature.where(~greedy, 1),
         top_k=ours.top_k.clamp(max=width).where(~greedy, 1),
     )
-    x = apply_filters(clean(logits).unflatten(0, (-1, depth)), ours) / ours.temperature
+    x = apply_filters(clean(logits).unflatten(0, (-1, depth)), ours)
+    x = (x - x.amax(-1, True).clamp(min=-LOGIT_LIMIT.value)) / ours.temperature
     x = torch.nn.functional.pad(x, (0, max(0, width - x.shape[-1])), value=-torch.inf)
     # Candidates are listed by rising id, before the unused places.
     tokens = x.isneginf().int().argsort(dim=-1, stable=True)[..., :width]

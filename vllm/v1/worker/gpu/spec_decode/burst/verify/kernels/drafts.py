@@ -22,10 +22,11 @@ def maxima_kernel(
     sizes: Sizes,
 ) -> None:
     at = tl.program_id(1).to(tl.int64) * (sizes.width - 1) + tl.program_id(2)
-    x, _, group = load_groups(logits_ptr + at * logits_stride, tl.program_id(0), sizes)
-    tl.store(
-        summary.maxima + at * sizes.groups + group, tl.max(x, 1), group < sizes.groups
+    raw, _, group = load_groups(
+        logits_ptr + at * logits_stride, tl.program_id(0), sizes
     )
+    place = summary.maxima + at * sizes.groups + group
+    tl.store(place, tl.max(raw, 1), group < sizes.groups)  # Its readers clean it.
 
 
 @triton.jit
@@ -101,6 +102,6 @@ def propose_kernel(
     seed = spec_step_seed(tl.load(settings.seeds + slot), depth)
     position = tl.load(anchors_ptr + request * anchors_stride) + DRAFT_STREAM
     _, index = gumbel_noised_argmax(
-        x, ids, ids >= 0, seed, position, temperature, False, FP64
+        x - top, ids, ids >= 0, seed, position, temperature, False, FP64
     )
     tl.store(drafts_ptr + at, tl.max(tl.where(lane == index, tl.maximum(ids, 0), 0)))

@@ -2,6 +2,7 @@
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import Batch, Settings, Verdict
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.gumbel import rough_scores
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
     ACCEPTED,
     ANCHOR,
@@ -22,13 +23,17 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
     Sizes,
     Work,
     acceptance_uniform,
+    draft_score,
     leading,
+    load_logits,
     request_row,
 )
 
 
 @triton.jit
 def begin_kernel(
+    logits_ptr: tl.tensor,  # [rows, vocabulary] None if no draft needs its score
+    logits_stride: tl.tensor,
     batch: Batch,
     settings: Settings,
     rates_ptr: tl.tensor,  # [K] or None
@@ -93,6 +98,11 @@ def begin_kernel(
     tl.store(row + LAST, tl.where(emits, last, -1))
     tl.store(row + ACCEPTED, accepted)
     tl.store(row + DRAFTS + depth, tl.where(depth < length, drafts, -1))
+    if logits_ptr is not None:
+        place = (first + depth).to(tl.int64) * logits_stride + drafts
+        x = load_logits(logits_ptr + place, depth < length)
+        scores = rough_scores(x, drafts, seed, anchor + depth, temperature, FP64)
+        tl.store(draft_score(row, depth, sizes), scores.to(tl.int32, bitcast=True))
 
 
 @triton.jit

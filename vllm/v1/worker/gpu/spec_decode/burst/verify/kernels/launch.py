@@ -34,9 +34,10 @@ CHUNK = 4096
 GROUP = 128
 SHORTLIST = 4096
 DRAFT_SHORTLIST = 512
-SCAN_WARPS = 4
-DRAW_WARPS = 8
-ROW_WARPS = 8
+# A cap on registers lets more programs share a core. Only rare paths spill.
+SCAN = dict(num_warps=4, maxnreg=64)
+DRAW = dict(num_warps=8, maxnreg=48)
+ROW = dict(num_warps=8, maxnreg=80)
 
 
 @cache
@@ -82,15 +83,15 @@ def verify(
 ) -> Verdict:
     assert logits.stride(1) == 1
     count, width, fp64 = len(batch.slots), rule.num_drafts + 1, rule.fp64
-    if not (kinds.filtered or kinds.unfiltered):
-        proposals = None
+    samples = kinds.filtered or kinds.unfiltered
+    proposals = proposals if samples else None
     ratio = proposals is not None
     candidates = proposals.tokens.shape[2] if proposals else CANDIDATES
     sizes = _sizes(logits.shape[1], rule.num_drafts, SHORTLIST, candidates)
     chunks, source = sizes.chunks.value, (logits, logits.stride(0))
     new = partial(torch.empty, device=logits.device)
     work = Work(
-        new(count, DRAFTS.value + sizes.lanes.value, dtype=torch.int64),
+        new(count, DRAFTS.value + 2 * sizes.lanes.value, dtype=torch.int64),
         new(count, width, chunks, dtype=torch.float64 if fp64 else torch.float32),
         new(count, width, chunks, dtype=torch.int32),
     )
@@ -99,6 +100,8 @@ def verify(
         summary = _summary(count * width, sizes, kinds.filtered, logits.device)
 
     ends.begin_kernel[(count,)](
+        logits if samples and not ratio else None,
+        logits.stride(0),
         batch,
         settings,
         rule.synthetic_rates,
@@ -111,7 +114,7 @@ def verify(
     )
     if kinds.greedy or summary:
         scan.scan_kernel[chunks, count, width](
-            *source, work, summary, sizes, ratio, fp64, num_warps=SCAN_WARPS
+            *source, work, summary, sizes, ratio, fp64, **SCAN
         )
     if ratio:
         ratios = Ratios(
@@ -128,23 +131,19 @@ def verify(
             ratios,
             sizes,
             kinds.filtered,
-            num_warps=ROW_WARPS,
+            **ROW,
         )
         decide.decide_kernel[(count,)](
             proposals, work, ratios, sizes, rule.block, fp64, num_warps=1
         )
         scan.resample_kernel[chunks, count](
-            *source, proposals, work, ratios, sizes, fp64, num_warps=DRAW_WARPS
+            *source, proposals, work, ratios, sizes, fp64, **DRAW
         )
     else:
         if kinds.unfiltered:
-            scan.draw_kernel[chunks, count, width](
-                *source, work, sizes, fp64, num_warps=DRAW_WARPS
-            )
+            scan.draw_kernel[chunks, count, width](*source, work, sizes, fp64, **DRAW)
         if kinds.filtered:
-            rows.filter_kernel[count, width](
-                *source, work, summary, sizes, fp64, num_warps=ROW_WARPS
-            )
+            rows.filter_kernel[count, width](*source, work, summary, sizes, fp64, **ROW)
 
     verdict = Verdict(
         new(count, width, dtype=torch.int64),
@@ -169,7 +168,7 @@ def sample_drafts(
     summary = _summary(len(logits), sizes, True, logits.device)
     tokens = logits.new_empty(len(logits), dtype=torch.int64)
     drafts.maxima_kernel[sizes.chunks.value, len(slots), depth](
-        logits, logits.stride(0), summary, sizes, num_warps=SCAN_WARPS
+        logits, logits.stride(0), summary, sizes, **SCAN
     )
     drafts.propose_kernel[len(slots), depth](
         logits,
@@ -183,7 +182,7 @@ def sample_drafts(
         tokens,
         sizes,
         fp64,
-        num_warps=ROW_WARPS,
+        **ROW,
     )
     return tokens
 

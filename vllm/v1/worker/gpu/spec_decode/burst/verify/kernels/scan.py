@@ -5,8 +5,13 @@ the request's `LAST`, and deeper rows that have not started then read nothing.
 """
 
 from vllm.triton_utils import tl, triton
-from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, murmur3_hash32
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import LOGIT_LIMIT, Proposals
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.gumbel import (
+    best_possible,
+    draw,
+    score,
+    surely_above,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
     ACCEPTED,
     ANCHOR,
@@ -27,9 +32,12 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
     Sizes,
     Summary,
     Work,
+    clean,
+    draft_score,
     is_kept,
     load_float,
     load_logits,
+    load_raw,
     request_row,
 )
 
@@ -47,34 +55,14 @@ def _reject(row: tl.tensor, depth: tl.tensor) -> None:
 
 
 @triton.jit
-def _score(
-    row: tl.tensor, depth: tl.tensor, token: tl.tensor, x: tl.tensor, FP64: tl.constexpr
-) -> tl.tensor:
-    """One token's logit, after temperature and the target's noise."""
-    lane = tl.zeros([1], tl.int32)
-    seed, position = tl.load(row + SEED), tl.load(row + ANCHOR) + depth
-    temperature = load_float(row + TEMPERATURE)
-    score, _ = gumbel_noised_argmax(
-        x + lane, token + lane, lane == 0, seed, position, temperature, False, FP64
-    )
-    return score
-
-
-@triton.jit
-def _surely_above(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """By more than two kernels' rounding of the same score can differ."""
-    return a - 1e-5 * tl.abs(a) - 1e-4 > b
-
-
-@triton.jit
 def load_groups(
     logits: tl.tensor, chunk: tl.tensor, sizes: Sizes
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A chunk as [groups, group], with its token ids and group ids."""
+    """A chunk's raw logits as [groups, group], with their token ids and group ids."""
     per_chunk: tl.constexpr = sizes.chunk // sizes.group
     group = chunk * per_chunk + tl.arange(0, per_chunk)
     ids = group[:, None] * sizes.group + tl.arange(0, sizes.group)[None, :]
-    return load_logits(logits + ids, ids < sizes.vocab), ids, group
+    return load_raw(logits + ids, ids < sizes.vocab), ids, group
 
 
 @triton.jit
@@ -102,14 +90,14 @@ def scan_kernel(
     if not _is_needed(row, depth):
         return
     bar = load_logits(logits + draft, draft >= 0)
-    x, ids, group = load_groups(logits, chunk, sizes)
-    maxima = tl.max(x, 1)
+    raw, ids, group = load_groups(logits, chunk, sizes)
+    maxima = clean(tl.max(raw, 1))
     at = request * sizes.width + depth
 
     if kind == GREEDY:
         best, pick = tl.max(maxima), 0
         if best >= bar:
-            pick = tl.min(tl.where(x == best, ids, NO_ID))
+            pick = tl.min(tl.where(clean(raw) == best, ids, NO_ID))
             if best > bar:
                 _reject(row, depth)
         tl.store(work.scores + at * sizes.chunks + chunk, best)
@@ -119,31 +107,19 @@ def scan_kernel(
         tl.store(summary.maxima + place, maxima, exists)
         by_mass = (load_float(row + TOP_P) < 1) & (tl.load(row + TOP_K) == 0)
         if by_mass | (kind == UNFILTERED):
-            gaps = x - tl.maximum(maxima, -LOGIT_LIMIT)[:, None]
+            gaps = clean(raw) - tl.maximum(maxima, -LOGIT_LIMIT)[:, None]
             masses = tl.sum(tl.exp(gaps * (1 / load_float(row + TEMPERATURE))), 1)
             tl.store(summary.masses + place, masses, exists)
         if not RATIO:
             # A likelier token survives any filter that the draft survives.
             best = tl.max(maxima)
             if (draft >= 0) & (best > bar):
-                pick = tl.min(tl.where(x == best, ids, NO_ID))
-                rival = _score(row, depth, pick, best, FP64)
-                if _surely_above(rival, _score(row, depth, draft, bar, FP64)):
+                pick = tl.min(tl.where(clean(raw) == best, ids, NO_ID))
+                seed, position = tl.load(row + SEED), tl.load(row + ANCHOR) + depth
+                temperature = load_float(row + TEMPERATURE)
+                rival = score(best, pick, seed, position, temperature, FP64)
+                if surely_above(rival, load_float(draft_score(row, depth, sizes))):
                     _reject(row, depth)
-
-
-@triton.jit
-def _may_reach(
-    x: tl.tensor, ids: tl.tensor, seed: tl.tensor, position: tl.tensor, bar: tl.tensor
-) -> tl.tensor:
-    """Whether fp32 noise can lift some `x` to `bar`, found without a logarithm.
-
-    The noise of a uniform u is at most -log(u), so it takes exp(x - bar) >= u.
-    """
-    bits = murmur3_hash32(seed, position, ids)
-    at_most_u = ((bits >> 9) | 0x3F800000).to(tl.float32, bitcast=True) - 1
-    low_bar = tl.maximum(bar - 1e-5 * tl.abs(bar) - 1e-3, -LOGIT_LIMIT)
-    return tl.max(tl.exp(x - low_bar) - at_most_u) >= 0
 
 
 @triton.jit
@@ -161,7 +137,7 @@ def draw_kernel(
         tl.program_id(2),
     )
     row = request_row(work, request, sizes)
-    kind, draft = tl.load(row + KIND), tl.load(row + DRAFTS + depth)
+    kind, bar = tl.load(row + KIND), load_float(draft_score(row, depth, sizes))
     logits = logits_ptr + (tl.load(row + FIRST_ROW) + depth) * logits_stride
     seed, position = tl.load(row + SEED), tl.load(row + ANCHOR) + depth
     temperature = load_float(row + TEMPERATURE)
@@ -169,20 +145,19 @@ def draw_kernel(
         return
     if not _is_needed(row, depth):
         return
-    ids = chunk * sizes.chunk + tl.arange(0, sizes.chunk)
-    x = load_logits(logits + ids, ids < sizes.vocab)
-    bar = _score(row, depth, draft, load_logits(logits + draft, draft >= 0), FP64)
+    first = chunk * sizes.chunk
+    ids = first + tl.arange(0, sizes.chunk)
+    raw = load_raw(logits + ids, ids < sizes.vocab)
     at = (request * sizes.width + depth) * sizes.chunks + chunk
-    if not FP64:  # noqa: SIM102  (decided at compile time)
-        if not _may_reach(x * (1 / temperature), ids, seed, position, bar):
+    if not FP64:
+        reach = best_possible(raw, ids, seed, position, temperature, sizes.chunk)
+        if surely_above(bar, reach):
             tl.store(work.scores + at, float("-inf"))
             return
-    best, index = gumbel_noised_argmax(
-        x, ids, ids < sizes.vocab, seed, position, temperature, False, FP64
-    )
+    best, pick = draw(clean(raw), ids, first, seed, position, temperature, FP64)
     tl.store(work.scores + at, best)
-    tl.store(work.picks + at, chunk * sizes.chunk + index)
-    if _surely_above(best, bar):
+    tl.store(work.picks + at, pick)
+    if surely_above(best, bar):
         _reject(row, depth)
 
 
@@ -212,8 +187,7 @@ def resample_kernel(
         if tl.max(x) == float("-inf"):
             tl.store(work.scores + at * sizes.chunks + chunk, float("-inf"))
             return
-    temperature = load_float(row + TEMPERATURE)
-    x /= temperature
+    x /= load_float(row + TEMPERATURE)
 
     lane = tl.arange(0, sizes.candidates)
     shrink = tl.load(ratios.residual + request * sizes.candidates + lane)
@@ -226,8 +200,7 @@ def resample_kernel(
         pending &= tokens != token
 
     seed, position = tl.load(row + SEED), tl.load(row + ANCHOR) + depth
-    best, index = gumbel_noised_argmax(
-        x, ids, ids < sizes.vocab, seed, position, temperature, False, FP64, False
-    )
+    as_it_is = tl.full([], 1.0, tl.float32)
+    best, pick = draw(x, ids, chunk * sizes.chunk, seed, position, as_it_is, FP64)
     tl.store(work.scores + at * sizes.chunks + chunk, best)
-    tl.store(work.picks + at * sizes.chunks + chunk, chunk * sizes.chunk + index)
+    tl.store(work.picks + at * sizes.chunks + chunk, pick)

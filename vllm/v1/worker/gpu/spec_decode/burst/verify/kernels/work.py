@@ -27,6 +27,7 @@ SLOT = tl.constexpr(8)
 LAST = tl.constexpr(9)  # deepest row that can still matter, or -1 for none
 ACCEPTED = tl.constexpr(10)  # -1: as many drafts as equal the target's own draws
 DRAFTS = tl.constexpr(16)  # from here, the draft that each row judges, or -1
+# After a lane for each of those, the bits of each greedy draft's own noised score.
 
 NO_ID = tl.constexpr(2**31 - 1)
 
@@ -48,7 +49,7 @@ class Sizes(NamedTuple):
 
 
 class Work(NamedTuple):
-    requests: torch.Tensor  # [requests, DRAFTS + lanes] int64
+    requests: torch.Tensor  # [requests, DRAFTS + 2 * lanes] int64
     # The best score in each chunk of a row, and whose it is.
     scores: torch.Tensor  # [requests, width, chunks] fp32, or fp64
     picks: torch.Tensor  # [requests, width, chunks] int32
@@ -77,7 +78,12 @@ class Ratios(NamedTuple):
 
 @triton.jit
 def request_row(work: Work, request: tl.tensor, sizes: Sizes) -> tl.tensor:
-    return work.requests + request * (DRAFTS + sizes.lanes)
+    return work.requests + request * (DRAFTS + 2 * sizes.lanes)
+
+
+@triton.jit
+def draft_score(row: tl.tensor, depth: tl.tensor, sizes: Sizes) -> tl.tensor:
+    return row + DRAFTS + sizes.lanes + depth
 
 
 @triton.jit
@@ -86,9 +92,19 @@ def load_float(entry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_logits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    x = tl.load(pointers, mask, float("-inf")).to(tl.float32)
+def load_raw(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A maximum skips NaN, so a stream of these need only have its maxima cleaned."""
+    return tl.load(pointers, mask, float("-inf")).to(tl.float32)
+
+
+@triton.jit
+def clean(x: tl.tensor) -> tl.tensor:
     return tl.where(x >= -LOGIT_LIMIT, tl.minimum(x, LOGIT_LIMIT), float("-inf"))
+
+
+@triton.jit
+def load_logits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return clean(load_raw(pointers, mask))
 
 
 @triton.jit
