@@ -23,7 +23,10 @@ def _serve(pipe, ours, target, options):
     live = type(runner.speculator).__name__, type(runner.rejection_sampler).__name__
     assert live == LIVE[ours], live
     while True:
-        function, args = pipe.recv()
+        try:
+            function, args = pipe.recv()
+        except EOFError:  # The benchmark is over.
+            return
         pipe.send(function(llm, *args))
 
 

@@ -18,7 +18,7 @@ from benchmarks.verify import SAMPLINGS
 from vllm import SamplingParams
 
 DRAFTS, PROMPT_TOKENS, NEW_TOKENS, CACHE_BYTES = 15, 512, 200, 8 << 30
-BATCHES = (1, 8, 64)
+BATCHES, CASES = (1, 8, 64), ("greedy", "temperature", "top-k and top-p")
 QWEN3_8B = dict(
     vocab_size=151_936,
     hidden_size=4096,
@@ -47,11 +47,14 @@ def save_configs(folder):
     ).save_pretrained(f"{folder}/draft")
 
 
-def sharpen(llm):
-    """Random weights give flat logits. This spreads them about as a model's are."""
+def prepare(llm):
+    # Random weights give flat logits. This spreads them about as a model's are.
     runner = runner_of(llm)
     for model in (runner.model, runner.speculator.model):
         model.model.norm.weight.data.fill_(100)
+    for count, name in product(BATCHES, CASES):
+        params = SamplingParams(max_tokens=12, ignore_eos=True, **SAMPLINGS[name])
+        llm.generate([{"prompt_token_ids": [1, 2]}] * count, params, use_tqdm=False)
     torch.cuda.reset_peak_memory_stats()
 
 
@@ -132,11 +135,11 @@ def start(folder, ours, drafts):
 
 
 def compare(report, drafts, pair, rounds):
-    for count, name in product(BATCHES, ("greedy", "temperature", "top-k and top-p")):
+    for count, name in product(BATCHES, CASES):
         if (drafts, name) == ("probabilistic", "greedy"):
             continue
         samples = [defaultdict(list), defaultdict(list)]
-        for _, side in product(range(rounds), (0, 1)):
+        for _, side in product(range(rounds * (1 if count > 8 else 3)), (0, 1)):
             for part, times in (
                 pair[side].call(time_steps, count, SAMPLINGS[name]).items()
             ):
@@ -169,8 +172,11 @@ def main():
             drafts: [start(folder, ours, drafts) for ours in (False, True)]
             for drafts in args.draft_sample_method
         }
-        for engine in (engine for pair in pairs.values() for engine in pair):
-            engine.call(sharpen)
+        engines = [engine for pair in pairs.values() for engine in pair]
+        for engine in engines:
+            engine.submit(prepare)
+        for engine in engines:
+            engine.result()
     report = Report("step")
     for drafts, pair in pairs.items():
         compare(report, drafts, pair, args.rounds)

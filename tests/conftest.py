@@ -1,3 +1,4 @@
+import logging
 import os
 
 os.environ.update(
@@ -34,3 +35,12 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def caplog(caplog):
+    """vLLM's logger does not propagate to the root, where pytest listens."""
+    logger = logging.getLogger("vllm")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)

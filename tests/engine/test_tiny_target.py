@@ -1,9 +1,12 @@
+"""A tiny random Qwen3 gives transformers' tokens under each of the base's options."""
+
 import pytest
 
 from tests.support import tiny
 from tests.support.engines import (
     NO_DRAFT,
-    OURS,
+    STOCK,
+    counter,
     dflash,
     engine,
     generate,
@@ -11,12 +14,60 @@ from tests.support.engines import (
     replies,
 )
 from tests.support.oracle import Oracle
+from vllm import SamplingParams
 
 
-@pytest.mark.parametrize("expect", [OURS, NO_DRAFT], ids=["DFlash", "no draft"])
-def test_greedy_tokens_equal_transformers(target, draft, expect):
-    spec, prompts = dflash(draft) if expect == OURS else None, tiny.prompts(1, 16, 45)
-    with engine(target, spec, expect, dtype="float32", skip_tokenizer_init=True) as llm:
+def check(target, spec, **options):
+    """Returns how many tokens were drafted."""
+    prompts = tiny.prompts(1, 16, 45)
+    with engine(
+        target, spec, dtype="float32", skip_tokenizer_init=True, **options
+    ) as llm:
         ours = replies(generate(llm, prompts, greedy(24)))
+        drafted = counter(llm, "spec_decode_num_draft_tokens")
     oracle = Oracle(target)
     assert ours == [oracle.greedy(*pair) for pair in zip(prompts, ours, strict=True)]
+    return drafted
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(),
+        dict(use_local_argmax_reduction=True),
+        dict(num_speculative_tokens_per_batch_size=[(1, 2, 7), (3, 8, 2)]),
+        pytest.param(dict(enable_adaptive_verification=True), marks=pytest.mark.gpu),
+    ],
+    ids=["defaults", "local argmax", "K by batch size", "adaptive verification"],
+)
+def test_with_a_draft(target, draft, options):
+    assert check(target, dflash(draft, **options)) > 0
+
+
+def test_without_a_draft_nothing_is_ours(target):
+    assert check(target, None, expect=NO_DRAFT) == 0
+
+
+def test_what_we_do_not_serve_runs_on_stock_and_says_why(target, draft, caplog):
+    spec = dflash(draft, rejection_sample_method="fly", fly_window_size=2)
+    check(target, spec | {"fly_entropy_threshold": 1e9}, expect=STOCK)
+    assert "stock vLLM serves DFlash with FLy verification" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
+def test_the_host_never_waits_for_the_gpu(target, draft, drafts):
+    params = [
+        SamplingParams(max_tokens=16, ignore_eos=True, **fields)
+        for fields in (
+            dict(temperature=0),
+            {},
+            dict(top_p=0.9),
+            dict(frequency_penalty=1),
+        )
+    ]
+    spec = dflash(draft, draft_sample_method=drafts)
+    with engine(target, spec, skip_tokenizer_init=True) as llm:
+        llm.collective_rpc("forbid_synchronization")
+        outputs = generate(llm, tiny.prompts(3, 20, 7, 90), params)
+    assert [len(reply) for reply in replies(outputs)] == [16] * 4

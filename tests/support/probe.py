@@ -51,6 +51,24 @@ class Probe:
 
         speculator.model.compute_logits, speculator.propose = compute_logits, propose
 
+    def forbid_synchronization(self):
+        """From now on, drafting or verifying raises if the host waits for the GPU."""
+
+        def guarded(call):
+            def run(*args, **named):
+                torch.cuda.set_sync_debug_mode("error")
+                try:
+                    return call(*args, **named)
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+
+            return run
+
+        runner = self.model_runner
+        runner.sample = guarded(runner.sample)
+        for name in ("prepare_propose", "propose"):
+            setattr(runner.speculator, name, guarded(getattr(runner.speculator, name)))
+
     def take_drafts(self):
         speculator = self.model_runner.speculator
         del speculator.model.compute_logits, speculator.propose

@@ -10,6 +10,7 @@ from triton import next_power_of_2
 from triton.runtime import JITFunction, interpreter
 
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.triton_utils import tl, tldevice
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.sample.ops import topk_topp_sampler
@@ -90,6 +91,8 @@ def install() -> None:
         name: WholeRows(resolve_obj_by_qualname(name)) for name in BLOCKED_KERNELS
     }
     register_kernels(overrides)
+    # The interpreter has no libdevice, and stock's resampling calls this from it.
+    tldevice.log1p = lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype)
     # The base's top-k kernel does not run interpreted, but it has a PyTorch path.
     topk_topp_sampler.HAS_TRITON = False
     if torch.backends.mkldnn.is_available():

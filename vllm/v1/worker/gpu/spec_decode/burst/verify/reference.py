@@ -124,14 +124,17 @@ def verify(
     forced = None
     if rule.synthetic_rates is not None:
         forced = leading((uniforms <= rule.synthetic_rates) & (drafts >= 0))
-    scores = x
+    scores, sampled = x, ~greedy.flatten()
     if kinds.filtered or kinds.unfiltered:
-        x = (apply_filters(x, ours) if kinds.filtered else x) / ours.temperature
-        positions = (anchors[:, None] + depths)[..., None]
-        ids = torch.arange(vocab_size, device=device)
-        scores = x + noise.gumbel(ours.seeds, positions, ids, rule.fp64).where(
-            ~greedy, 0
-        )
+        theirs = Settings(*(values[sampled] for values in ours))
+        kept = apply_filters(x[sampled], theirs) if kinds.filtered else x[sampled]
+        x[sampled] = kept / theirs.temperature
+        # Only tokens that some row has kept need noise.
+        ids = (kept > -torch.inf).flatten(0, 1).any(0).nonzero()[:, 0]
+        positions = (anchors[sampled, None] + depths)[..., None]
+        gumbels = noise.gumbel(theirs.seeds, positions, ids, rule.fp64)
+        scores = x.to(gumbels.dtype, copy=True)
+        scores[sampled] = scores[sampled].index_add_(2, ids, gumbels)
     best, picks = scores.max(-1)
     # A greedy draft stands if it is the token that the target draws.
     accepted = leading(picks[:, :-1] == drafts) if forced is None else forced
