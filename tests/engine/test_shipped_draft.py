@@ -8,6 +8,7 @@ import pytest
 from tests.support import SMOLLM2, relative_error
 from tests.support.engines import (
     NO_DRAFT,
+    ON_GPU,
     STOCK,
     dflash,
     engine,
@@ -112,7 +113,8 @@ class TestGreedyDrafts:
         assert len(drafted) > 20
         for text, draft in drafted[::5]:
             expected = oracle.draft_logits(text, draft.anchor, 7)
-            assert relative_error(draft.logits, expected) < 2e-3
+            # On a GPU, fp32 attention multiplies in TF32.
+            assert relative_error(draft.logits, expected) < (2e-2 if ON_GPU else 1e-4)
 
     def test_acceptance_equals_stocks(self, llm, stock):
         outputs, length = greedy_run(llm)

@@ -34,10 +34,10 @@ CHUNK = 4096
 GROUP = 128
 SHORTLIST = 4096
 DRAFT_SHORTLIST = 512
-# A cap on registers lets more programs share a core. Only rare paths spill.
-SCAN = dict(num_warps=4, maxnreg=64)
-DRAW = dict(num_warps=8, maxnreg=48)
-ROW = dict(num_warps=8, maxnreg=80)
+# Tuned on an H200. A cap on registers lets more programs share a core.
+SCAN = dict(num_warps=4, maxnreg=96)
+DRAW = dict(num_warps=8, maxnreg=64)
+ROW = dict(num_warps=16)
 
 
 @cache
