@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import tiny
 from vllm.platforms import current_platform
 
 # Resolving the platform turns Triton's interpreter on, so it precedes any kernel.
@@ -38,9 +39,23 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def caplog(caplog):
-    """vLLM's logger does not propagate to the root, where pytest listens."""
-    logger = logging.getLogger("vllm")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
+def caplog(caplog, monkeypatch):
+    """vLLM's records never reach the root logger, and it resets its own handlers."""
+
+    def call_handlers(logger, record, real=logging.Logger.callHandlers):
+        if logger.name.startswith("vllm."):
+            caplog.handler.handle(record)
+        real(logger, record)
+
+    monkeypatch.setattr(logging.Logger, "callHandlers", call_handlers)
+    return caplog
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return tiny.save_target(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def draft(tmp_path_factory):
+    return tiny.save_draft(tmp_path_factory.mktemp("draft"))

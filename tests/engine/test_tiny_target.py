@@ -1,6 +1,7 @@
 """A tiny random Qwen3 gives transformers' tokens under each of the base's options."""
 
 import pytest
+import torch
 
 from tests.support import tiny
 from tests.support.engines import (
@@ -44,8 +45,15 @@ def test_with_a_draft(target, draft, options):
     assert check(target, dflash(draft, **options)) > 0
 
 
-def test_without_a_draft_nothing_is_ours(target):
+def test_without_a_draft_nothing_is_ours(target, caplog):
     assert check(target, None, expect=NO_DRAFT) == 0
+    assert "Initializing" in caplog.text and "vllm-burst is" not in caplog.text
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_pipeline_parallel(target, draft, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    assert check(target, dflash(draft), pipeline_parallel_size=2) > 0
 
 
 def test_what_we_do_not_serve_runs_on_stock_and_says_why(target, draft, caplog):

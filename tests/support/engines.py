@@ -39,7 +39,11 @@ def engine(target, spec=None, expect=OURS, burst="1", **options):
     with patch.dict(os.environ, VLLM_BURST=burst):
         llm = LLM(target, speculative_config=spec, **defaults | options)
     try:
-        assert all(live == expect for live in llm.collective_rpc("live_classes"))
+        # Only the last stage of a pipeline drafts.
+        last_stage = llm.collective_rpc("live_classes")[
+            -options.get("tensor_parallel_size", 1) :
+        ]
+        assert all(live == expect for live in last_stage)
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import TextIO
 
 from vllm.entrypoints.burst import demo
+from vllm.plugins.burst import BASE_VERSION, base_matches
 
 
 @contextmanager
@@ -36,6 +37,10 @@ def main() -> None:
     command.set_defaults(run=demo.run)
 
     args = parser.parse_args()
+    if not base_matches():
+        parser.exit(
+            1, f"vllm-burst: needs vLLM {BASE_VERSION}, not {version('vllm')}\n"
+        )
     if not args.verbose:
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")

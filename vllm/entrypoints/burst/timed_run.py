@@ -15,7 +15,7 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.entrypoints.burst.counters import read_counters
 from vllm.outputs import RequestOutput
-from vllm.plugins.burst import base_matches, is_enabled
+from vllm.plugins.burst import is_enabled
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.worker.gpu.spec_decode.burst.speculator import BlockSpeculator
 
@@ -48,7 +48,10 @@ class Run:
 class Job:
     def __init__(self, target: str, prompts: Sequence[str], max_tokens: int):
         self.target, self.max_tokens = target, max_tokens
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(target)
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(target)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"Cannot load --target {target!r}: {error}") from error
         self.prompts = [
             self.tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True
@@ -105,7 +108,7 @@ class Job:
         [speculator] = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
         if isinstance(speculator, BlockSpeculator):
             return f"vllm-burst on {speculator.device.type}"
-        if is_enabled() and base_matches():
+        if is_enabled():
             raise ValueError("vLLM did not load the plugin. Is VLLM_PLUGINS set?")
         return "stock vLLM"
 

@@ -1,6 +1,7 @@
 """A draft checkpoint's tensors: which there must be, and in what shapes."""
 
 import io
+import pickle
 from collections.abc import Iterable
 
 import torch
@@ -99,7 +100,12 @@ def read_mask_embedding(
     data = get_hf_file_bytes(MASK_FILE, source.model, source.revision)
     if data is None:
         return None
-    saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    try:
+        saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise ValueError(
+            f"{MASK_FILE} is damaged, or holds more than tensors."
+        ) from error
     fields = saved if isinstance(saved, dict) else {"embedding": saved}
     if fields.get("mask_token_id", draft.mask_token_id) != draft.mask_token_id:
         raise ValueError(

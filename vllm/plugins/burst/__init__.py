@@ -28,7 +28,7 @@ def base_matches() -> bool:
 
 
 def register() -> None:
-    """Route DFlash checkpoints to this package. Imports nothing heavy."""
+    """Route DFlash checkpoints to this package. No model is imported yet."""
     if not base_matches():
         logger.warning(
             "vllm-burst is inactive: it needs vLLM %s, and %s is installed.",
@@ -38,6 +38,7 @@ def register() -> None:
         return
 
     from vllm import ModelRegistry, envs
+    from vllm.plugins.burst import announce
 
     is_enabled()  # Refuse a bad value at start-up.
     # vLLM warns about, or refuses, any VLLM_* variable that it does not know.
@@ -48,6 +49,7 @@ def register() -> None:
     ModelRegistry.register_model(
         "BurstDFlashModel", "vllm.model_executor.drafters.dflash:DFlashDrafter"
     )
+    announce.install()
 
 
 def choose_platform() -> str | None:

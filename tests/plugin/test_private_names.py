@@ -1,0 +1,71 @@
+"""Fails if the base moves something that we use, or override, beyond its public API."""
+
+import inspect
+
+import pytest
+import torch
+from triton.runtime import interpreter as triton_interpreter
+
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.plugins.burst import interpreter
+from vllm.plugins.burst.sampler import BurstRejectionSampler
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu.sample import gumbel
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+from vllm.v1.worker.gpu_worker import Worker
+
+
+def parameters(function):
+    return list(inspect.signature(function).parameters)
+
+
+@pytest.mark.parametrize(
+    ("owner", "use"),
+    [
+        (model_runner, "self.rejection_sampler = RejectionSampler("),
+        (RejectionSampler, "= self._verify("),
+        (Sampler, "may_mask = self.sampling_states.masks_logits("),
+        (Worker, "self._init_workspace_and_model_runner()"),
+        (Worker, "self._maybe_get_memory_pool_context("),
+        (topk_topp_sampler, "HAS_TRITON"),
+        (layer_utils, "return default_unquantized_gemm"),
+        (triton_interpreter, "_patch_lang(self.fn)"),
+        (triton_interpreter, "class _LangPatchScope"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_the_base_still_uses(owner, use):
+    assert use in inspect.getsource(owner)
+
+
+def test_rejection_sampler_signatures():
+    assert parameters(RejectionSampler._verify) == parameters(
+        BurstRejectionSampler._verify
+    )
+    assert parameters(RejectionSampler._get_logprobs_tensors)[1:] == [
+        "sampled",
+        "num_sampled",
+        "logits",
+        "cu_num_logits",
+        "cu_num_logits_np",
+        "expanded_idx_mapping",
+        "logprobs_dims",
+    ]
+
+
+@pytest.mark.parametrize("name", interpreter.BLOCKED_KERNELS)
+def test_blocked_kernels(name):
+    module, _, kernel = name.rpartition(".")
+    [owner] = [m for m in (gumbel, rejection_sampler_utils) if m.__name__ == module]
+    assert {"vocab_size", "BLOCK_SIZE"} <= set(getattr(owner, kernel).arg_names)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_gemm():
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(3, 17), torch.randn(5, 17), torch.randn(5)
+    ours = interpreter.onednn_gemm(None, x, weight, bias)
+    torch.testing.assert_close(ours, x @ weight.T + bias)
