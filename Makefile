@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+
+# Without bytecode, each of vLLM's processes spends half a minute on imports.
+unexport PYTHONDONTWRITEBYTECODE
+export VLLM_NO_USAGE_STATS := 1
+
+.PHONY: demo test
+
+demo: .venv/.installed
+	@$(BIN)/vllm-burst demo $(ARGS)
+
+test: .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+.venv/.installed: requirements.txt pyproject.toml
+	@echo "Installing vLLM and vllm-burst into .venv (about 9 GB)..." >&2
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet uv==0.13.15 >&2
+	@$(INSTALL) --requirement requirements.txt --editable .
+	@touch $@
+
+.venv/.tools: requirements-test.txt .venv/.installed
+	@$(INSTALL) --no-deps --requirement requirements-test.txt
+	@touch $@

@@ -1,0 +1,101 @@
+"""Installed outside the checkout, beside a vLLM of its own."""
+
+import json
+import shutil
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, run
+
+PROMPT = "Tom has 3 boxes of 12 eggs and breaks 5. How many eggs are left?"
+DEMO = "demo", "--method", "dflash", "--prompt", PROMPT, "--max-tokens", "32"
+OFFLINE = "--no-deps", "--no-index", "--no-build-isolation"
+
+
+def succeed(*command, **options):
+    result = run(*command, **options)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout
+
+
+class Environment:
+    """A virtual environment of links to this one's packages, without this project."""
+
+    def __init__(self, home):
+        venv.create(home, symlinks=True)
+        self.home = home
+        [self.site] = home.glob("lib/python*/site-packages")
+        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+            if entry.name == "vllm":
+                shutil.copytree(entry, self.site / "vllm", copy_function=self._link)
+            elif "vllm_burst" not in entry.name:
+                self._link(entry, self.site / entry.name)
+
+    @staticmethod
+    def _link(source, destination):
+        Path(destination).symlink_to(source)
+
+    def run(self, program, *arguments):
+        return succeed(self.home / "bin" / program, *arguments, cwd=self.home)
+
+    def pip(self, *arguments):
+        self.run("python", "-m", "pip", *arguments)
+
+    def vllm_files(self):
+        """Each with whether it is still the link to the base's own."""
+        paths = (self.site / "vllm").rglob("*")
+        return {p: p.is_symlink() for p in paths if "__pycache__" not in p.parts}
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkout")
+    shutil.copytree(ROOT / "vllm", folder / "vllm")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = "git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost"
+    for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        succeed(*git, *command)
+    return folder
+
+
+def test_from_a_wheel_and_uninstalled_again(checkout, tmp_path):
+    succeed(sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", tmp_path, checkout)
+    environment = Environment(tmp_path / "venv")
+    before = environment.vllm_files()
+    environment.pip("install", *OFFLINE, *tmp_path.glob("*.whl"))
+    assert environment.vllm_files().items() > before.items()
+
+    result = json.loads(environment.run("vllm-burst", *DEMO, "--json"))
+    assert list(result) == [
+        "target",
+        "draft",
+        "acceptance_length",
+        "speedup",
+        "identical",
+    ]
+    assert Path(result["draft"]).is_relative_to(environment.site)
+    assert result["acceptance_length"] > 1.5 and result["speedup"] > 0
+    assert result["identical"] is True
+
+    environment.pip("uninstall", "--yes", "vllm-burst")
+    assert environment.vllm_files() == before
+    environment.run("python", "-c", "from vllm import LLM")
+
+
+def test_from_a_git_url(checkout, tmp_path):
+    environment = Environment(tmp_path / "venv")
+    environment.pip("install", *OFFLINE, f"git+{checkout.as_uri()}")
+    text = environment.run("vllm-burst", *DEMO)
+    reply = text.partition(f"> {PROMPT}\n")[2].partition("\n\nTokens a step:")[0]
+    assert "eggs" in reply and "[" in reply
+    assert "Identical text: yes\nServed by:      vllm-burst on" in text
+
+
+def test_shipped_weights_stay_small():
+    weights = list((ROOT / "vllm").rglob("*.safetensors"))
+    assert 0 < sum(path.stat().st_size for path in weights) < 24 * 2**20
