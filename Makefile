@@ -22,6 +22,7 @@ test: .venv/.tools
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install --quiet uv==0.13.15 >&2
 	@$(INSTALL) --requirement requirements.txt --editable .
+	@$(BIN)/python -c 'import vllm.entrypoints.burst.timed_run' >&2
 	@touch $@
 
 .venv/.tools: requirements-test.txt .venv/.installed

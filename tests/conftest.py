@@ -45,7 +45,8 @@ def caplog(caplog, monkeypatch):
     def call_handlers(logger, record, real=logging.Logger.callHandlers):
         if logger.name.startswith("vllm."):
             caplog.handler.handle(record)
-        real(logger, record)
+        else:
+            real(logger, record)
 
     monkeypatch.setattr(logging.Logger, "callHandlers", call_handlers)
     return caplog
