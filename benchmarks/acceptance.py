@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -20,18 +21,25 @@ SETUPS = {
 SPEC_BENCH_TASKS = {"translation", "summarization", "qa", "math_reasoning", "rag"}
 
 
-def read_rows(path):
-    lines = path.read_text("utf-8-sig").split("\n")
-    return [json.loads(line) for line in lines if line.strip()]
+def read_rows(path, *keys):
+    """The values of `keys` in each JSON line."""
+    rows = []
+    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
+        try:
+            rows += [[json.loads(line)[key] for key in keys]] if line.strip() else []
+        except (ValueError, KeyError, TypeError):
+            sys.exit(f"{path}:{number} is not a JSON object with {' and '.join(keys)}.")
+    return rows or sys.exit(f"{path} has no rows.")
 
 
 def read_prompts(gsm8k, spec_bench):
     """By benchmark and task. Of a conversation, only the first turn is used."""
     prompts = defaultdict(list)
-    prompts["GSM8K", ""] = [row["question"] for row in read_rows(gsm8k)]
-    for row in read_rows(spec_bench):
-        task = row["category"] if row["category"] in SPEC_BENCH_TASKS else "chat"
-        prompts["Spec-Bench", task].append(row["turns"][0])
+    prompts["GSM8K", ""] = [question for [question] in read_rows(gsm8k, "question")]
+    for task, turns in read_rows(spec_bench, "category", "turns"):
+        prompts["Spec-Bench", task if task in SPEC_BENCH_TASKS else "chat"].append(
+            turns[0]
+        )
     return prompts
 
 

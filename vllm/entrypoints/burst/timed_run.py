@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
@@ -49,11 +49,12 @@ class Job:
     def __init__(self, target: str, prompts: Sequence[str], max_tokens: int):
         self.target, self.max_tokens = target, max_tokens
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(target)
+            tokenizer = cast(Any, AutoTokenizer.from_pretrained(target))
         except (OSError, ValueError) as error:
             raise ValueError(f"Cannot load --target {target!r}: {error}") from error
-        self.prompts = [
-            self.tokenizer.apply_chat_template(
+        self.decoder = tokenizer.backend_tokenizer
+        self.prompts: list[list[int]] = [
+            tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True
             )["input_ids"]
             for prompt in prompts
@@ -97,9 +98,8 @@ class Job:
     def pieces(self, steps: Sequence[Step]) -> Iterator[tuple[str, bool]]:
         """A reply's text, piece by piece, and whether the draft wrote it."""
         stream = DecodeStream(skip_special_tokens=True)
-        tokenizer = self.tokenizer.backend_tokenizer
         for step in steps:
-            texts = [stream.step(tokenizer, token) or "" for token in step.tokens]
+            texts = [stream.step(self.decoder, token) or "" for token in step.tokens]
             yield "".join(texts[: step.drafted]), True
             yield "".join(texts[step.drafted :]), False
 
