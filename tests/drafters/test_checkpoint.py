@@ -1,12 +1,13 @@
 """A checkpoint is read as it was meant, or refused with the cause."""
 
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import Qwen3Config
 
 from vllm.engine.arg_utils import EngineArgs
@@ -30,6 +31,23 @@ def describe(draft):
 @pytest.fixture
 def tensors(draft):
     return load_file(Path(draft, "model.safetensors"))
+
+
+@pytest.fixture
+def copy(draft, tmp_path):
+    return shutil.copytree(draft, tmp_path / "draft")
+
+
+def edit(folder, changes):
+    fields = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps(fields))
+
+
+def configure(target, folder, drafts=3, **options):
+    """As far as an engine gets before it touches a device."""
+    spec = dict(method="dflash", model=str(folder), num_speculative_tokens=drafts)
+    arguments = EngineArgs(target, speculative_config=spec, **options)
+    return arguments.create_engine_config().speculative_config
 
 
 def test_both_spellings_of_the_taps_mean_the_same_layers(describe):
@@ -74,13 +92,11 @@ def test_a_missing_mask_token_is_named(describe):
     ],
 )
 def test_a_draft_for_another_target_is_refused_before_any_weight_is_read(
-    target, draft, tmp_path, changes, message
+    target, copy, changes, message
 ):
-    fields = json.loads(Path(draft, "config.json").read_text()) | changes
-    (tmp_path / "config.json").write_text(json.dumps(fields))
-    spec = dict(method="dflash", model=str(tmp_path), num_speculative_tokens=3)
+    edit(copy, changes)
     with pytest.raises(ValueError, match=message):
-        EngineArgs(target, speculative_config=spec).create_engine_config()
+        configure(target, copy)
 
 
 @pytest.mark.parametrize(
@@ -95,13 +111,91 @@ def test_a_draft_for_another_target_is_refused_before_any_weight_is_read(
         ("norm.weight", None, "lacks norm.weight"),
     ],
 )
-def test_a_wrong_or_missing_tensor_is_named(describe, tensors, name, tensor, message):
+def test_a_wrong_or_missing_tensor_is_named(
+    target, copy, tensors, name, tensor, message
+):
     stored = {k: v for k, v in (tensors | {name: tensor}).items() if v is not None}
+    save_file(stored, copy / "model.safetensors")
     with pytest.raises(ValueError, match=message):
-        names = {
-            name for name, _ in checkpoint.read_tensors(stored.items(), describe())
-        }
-        checkpoint.check_complete(names, describe())
+        configure(target, copy)
+    configure(target, copy, load_format="dummy")  # Which reads no tensor.
+
+
+@pytest.mark.parametrize("kept", [0, 100, -1])
+def test_a_truncated_file_is_named(target, copy, kept):
+    weights = copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"model\.safetensors is cut short or damaged"):
+        configure(target, copy)
+
+
+def test_only_the_shards_in_the_index_count(target, copy, tensors):
+    files = {name: f"{len(name) % 2}.safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({n: t for n, t in tensors.items() if files[n] == file}, copy / file)
+    save_file({"moments": torch.ones(1)}, copy / "model.safetensors")
+    (copy / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": files})
+    )
+    assert configure(target, copy).num_speculative_tokens == 3
+    (copy / "1.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"1\.safetensors"):
+        configure(target, copy)
+
+
+@pytest.mark.parametrize(
+    ("changes", "asked", "given"),
+    [
+        ({}, 15, 7),
+        ({}, 7, 7),
+        ({"sample_from_anchor": True}, 15, 8),
+        ({"block_size": None}, 15, 15),
+    ],
+)
+def test_k_is_lowered_to_the_trained_block(target, copy, caplog, changes, asked, given):
+    edit(copy, changes)
+    assert configure(target, copy, asked).num_speculative_tokens == given
+    assert (f"from {asked} to {given}," in caplog.text) == (given < asked)
+
+
+def as_speculators(folder, layer_changes, **changes):
+    layers = json.loads((folder / "config.json").read_text()) | layer_changes
+    del layers["block_size"], layers["dflash_config"]
+    fields = dict(
+        speculators_model_type="dflash",
+        speculators_config={"algorithm": "dflash"},
+        transformer_layer_config=layers,
+        aux_hidden_state_layer_ids=[1, 3],
+        mask_token_id=1,
+    )
+    (folder / "config.json").write_text(json.dumps(fields | changes))
+
+
+def test_k_is_lowered_in_the_speculators_format_but_not_for_stock(
+    target, copy, monkeypatch
+):
+    as_speculators(copy, {}, block_size=5)
+    assert configure(target, copy, 15).num_speculative_tokens == 4
+    monkeypatch.setenv("VLLM_BURST", "0")
+    assert configure(target, copy, 15).num_speculative_tokens == 15
+
+
+def test_speculators_causal_windows_leave_full_layers_two_way(target, copy):
+    mixed = dict(sliding_window=8, layer_types=["sliding_attention", "full_attention"])
+    as_speculators(copy, mixed, sliding_window_non_causal=False)
+    read = DraftDescription.parse(configure(target, copy).draft_model_config.hf_config)
+    assert read.layers == (LayerMask(8, True), LayerMask(None, False))
+    assert not read.last_tap_is_normed
+
+
+def test_dflash2_is_left_to_stock(target, copy, caplog):
+    heads = dict(
+        conv_kernel_size=2, conv_group_size=16, selector_rank=8, selector_top_k=4
+    )
+    options = dict(mask_token_id=1, target_layer_ids=[0, 2], **heads)
+    edit(copy, {"architectures": ["DFlash2DraftModel"], "dflash_config": options})
+    assert "burst" not in configure(target, copy).speculator_config.speculator_class
+    assert "inactive: stock vLLM serves DFlash2DraftModel" in caplog.text
 
 
 def test_a_reduced_vocabulary_needs_its_own_head(describe, tensors):

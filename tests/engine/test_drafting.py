@@ -112,8 +112,14 @@ class TestScheduling:
         (WINDOWED, 7),
         (dict(attention_bias=True, num_key_value_heads=1, head_dim=32), 4),
         (dict(output_multiplier=0.5, final_logit_softcapping=2.0), 1),
+        (dict(dflash_config={"mask_token_id": 511, "target_layer_ids": [1, 3]}), 7),
     ],
-    ids=["sliding window", "bias and other pages", "scaled logits"],
+    ids=[
+        "sliding window",
+        "bias and other pages",
+        "scaled logits",
+        "last layer tapped",
+    ],
 )
 def test_kinds_of_draft(target, tmp_path, changes, drafts):
     draft, prompts = tiny.save_draft(tmp_path, **changes), tiny.prompts(40, 7)

@@ -3,11 +3,17 @@
 import io
 import pickle
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from vllm.config import ModelConfig
 from vllm.model_executor.drafters.description import DraftDescription
+from vllm.model_executor.model_loader.weight_utils import (
+    filter_duplicate_safetensors_files,
+)
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 MASK_FILE = "mask_embedding.pt"
@@ -91,6 +97,29 @@ def check_complete(names: set[str], draft: DraftDescription) -> None:
         optional &= {"d2t"}
     if missing := sorted(tensor_shapes(draft).keys() - names - optional):
         raise ValueError(f"The draft's checkpoint lacks {', '.join(missing)}.")
+
+
+def check_folder(folder: Path, draft: DraftDescription) -> None:
+    """Find in the safetensors headers what loading them would refuse."""
+    files = [str(path) for path in sorted(folder.glob("*.safetensors"))]
+    files = filter_duplicate_safetensors_files(
+        files, str(folder), SAFE_WEIGHTS_INDEX_NAME
+    )
+    outlines = []
+    for path in files:
+        try:
+            with safe_open(path, "pt") as file:
+                shapes = {
+                    name: file.get_slice(name).get_shape()
+                    for name in file.offset_keys()
+                }
+        except SafetensorError as error:
+            raise ValueError(
+                f"The draft's {path} is cut short or damaged: {error}"
+            ) from error
+        outlines += [(n, torch.empty(s, device="meta")) for n, s in shapes.items()]
+    if files:
+        check_complete({name for name, _ in read_tensors(outlines, draft)}, draft)
 
 
 def read_mask_embedding(

@@ -6,7 +6,9 @@ from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
+from vllm.config import ModelConfig
 from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 DEFAULT_ROPE_BASE = 1_000_000
 MASK_KEYS = ("mask_token_id", "dspark_noise_token_id", "pard_token", "ptd_token_id")
@@ -42,6 +44,8 @@ class DraftDescription:
     max_positions: int
     # Entry n is the target's residual stream after n layers.
     tapped_layers: tuple[int, ...]
+    # z-lab trains on transformers' hidden states, whose last has passed the final norm.
+    last_tap_is_normed: bool
     target_hidden_size: int
     vocab_size: int
     head_vocab_size: int
@@ -69,6 +73,7 @@ class DraftDescription:
         if not keys.get("use_aux_hidden_state", True):
             raise UnsupportedDraft("use_aux_hidden_state=false")
         hidden_size, num_heads = need("hidden_size"), need("num_attention_heads")
+        from_speculators = isinstance(config, SpeculatorsConfig)
         multiplier = keys.get("output_multiplier", 1.0)
         cap = keys.get("final_logit_softcapping")
         return cls(
@@ -79,9 +84,7 @@ class DraftDescription:
             num_heads=num_heads,
             num_kv_heads=keys.get("num_key_value_heads", num_heads),
             head_dim=keys.get("head_dim", hidden_size // num_heads),
-            layers=_layer_masks(
-                keys, need("num_hidden_layers"), isinstance(config, SpeculatorsConfig)
-            ),
+            layers=_layer_masks(keys, need("num_hidden_layers"), from_speculators),
             attention_bias=keys.get("attention_bias", False),
             attention_sinks=keys.get(
                 "attention_sink_bias", keys.get("add_swa_attention_sink_bias", False)
@@ -91,6 +94,7 @@ class DraftDescription:
             rope_is_neox=keys.get("is_neox_style", True),
             max_positions=need("max_position_embeddings"),
             tapped_layers=_tapped_layers(keys),
+            last_tap_is_normed=not from_speculators,
             target_hidden_size=keys.get("target_hidden_size", hidden_size),
             vocab_size=need("vocab_size"),
             head_vocab_size=need("draft_vocab_size", "vocab_size"),
@@ -133,6 +137,19 @@ class DraftDescription:
                 f"The draft's mask_token_id {self.mask_token_id} is outside its "
                 f"vocabulary of {self.vocab_size}."
             )
+
+
+def trained_block_size(source: ModelConfig) -> int | None:
+    """The rows of a block in training, if the checkpoint says."""
+    config = source.hf_config.to_dict()
+    # vLLM drops the key from a `speculators` config, so the file is the last resort.
+    found = (config.get("dflash_config") or {}).get(
+        "block_size", config.get("block_size")
+    )
+    if found is None:
+        saved = get_hf_file_to_dict("config.json", source.model, source.revision)
+        found = (saved or {}).get("block_size")
+    return found
 
 
 def _tapped_layers(keys: Mapping[str, Any]) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ def register() -> None:
         return
 
     from vllm import ModelRegistry, envs
-    from vllm.plugins.burst import announce
+    from vllm.plugins.burst import preflight
 
     is_enabled()  # Refuse a bad value at start-up.
     # vLLM warns about, or refuses, any VLLM_* variable that it does not know.
@@ -49,7 +49,7 @@ def register() -> None:
     ModelRegistry.register_model(
         "BurstDFlashModel", "vllm.model_executor.drafters.dflash:DFlashDrafter"
     )
-    announce.install()
+    preflight.install()
 
 
 def choose_platform() -> str | None:

@@ -2,15 +2,19 @@
 
 from typing import TYPE_CHECKING
 
+from vllm.logger import init_logger
 from vllm.model_executor.drafters.description import (
     DraftDescription,
     UnsupportedDraft,
+    trained_block_size,
 )
 from vllm.plugins.burst import is_enabled
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
+
+logger = init_logger(__name__)
 
 
 class BurstDFlashConfig(DFlashSpeculatorConfig):
@@ -32,9 +36,36 @@ class BurstDFlashConfig(DFlashSpeculatorConfig):
             return
         target = spec.target_model_config
         draft.check_fits(target.get_hidden_size(), target.get_total_num_hidden_layers())
+        # The other rules have settings of their own that depend on K.
+        if spec.rejection_sample_method in ("standard", "block"):
+            cls._limit_to_trained_block(spec)
+
+    @classmethod
+    def _limit_to_trained_block(cls, spec: "SpeculativeConfig") -> None:
+        """Attention within a block is two-way, so a longer one spoils every row."""
+        block_size = trained_block_size(spec.draft_model_config)
+        if not block_size or not spec.num_speculative_tokens:
+            return
+        trained = block_size if cls(spec).sample_from_anchor else block_size - 1
+        if 0 < trained < spec.num_speculative_tokens:
+            logger.warning(
+                "Lowering num_speculative_tokens from %d to %d, the most that the "
+                "draft was trained for (its block_size is %d).",
+                spec.num_speculative_tokens,
+                trained,
+                block_size,
+            )
+            spec.num_speculative_tokens = trained
 
     def hash_factors(self) -> list[object]:
         return [*super().hash_factors(), self.speculator_class]
+
+
+def draft_load_format(config: "VllmConfig") -> str:
+    assert config.speculative_config is not None
+    return (
+        config.speculative_config.draft_load_config or config.load_config
+    ).load_format
 
 
 def reason_for_stock(config: "VllmConfig") -> str | None:
@@ -46,7 +77,7 @@ def reason_for_stock(config: "VllmConfig") -> str | None:
         DraftDescription.parse(draft.hf_config)
     except UnsupportedDraft as unsupported:
         return str(unsupported)
-    load_format = (spec.draft_load_config or config.load_config).load_format
+    load_format = draft_load_format(config)
     present = {
         "a quantized draft": draft.quantization is not None,
         "context parallelism": parallel.decode_context_parallel_size > 1

@@ -1,6 +1,7 @@
-"""Says so when a speculative engine never reaches our speculator."""
+"""Looks over an engine's finished config, before any worker starts."""
 
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -11,10 +12,17 @@ from vllm.plugins.burst import SWITCH, is_enabled
 logger = init_logger(__name__)
 
 
-def announce(config: VllmConfig) -> None:
+def review(config: VllmConfig) -> None:
+    """Say why the engine is not ours, or refuse a draft whose files are wrong."""
     if (spec := config.speculative_config) is None:
         return
-    from vllm.plugins.burst.config import BurstDFlashConfig
+    from vllm.model_executor.drafters.checkpoint import check_folder
+    from vllm.model_executor.drafters.description import DraftDescription
+    from vllm.plugins.burst.config import (
+        BurstDFlashConfig,
+        draft_load_format,
+        reason_for_stock,
+    )
 
     if not is_enabled():
         logger.info("vllm-burst is inactive: %s is off.", SWITCH)
@@ -23,6 +31,13 @@ def announce(config: VllmConfig) -> None:
         if name == "dflash":
             name = spec.draft_model_config.architecture
         logger.info("vllm-burst is inactive: stock vLLM serves %s.", name)
+    elif not reason_for_stock(config) and draft_load_format(config) not in (
+        "dummy",
+        "pt",
+    ):
+        # A draft on the hub has no folder yet, and is checked as it loads.
+        source = spec.draft_model_config
+        check_folder(Path(source.model), DraftDescription.parse(source.hf_config))
 
 
 def install() -> None:
@@ -30,10 +45,10 @@ def install() -> None:
     create = EngineArgs.create_engine_config
 
     @wraps(create)
-    def create_and_announce(*args: Any, **named: Any) -> VllmConfig:
+    def create_and_review(*args: Any, **named: Any) -> VllmConfig:
         config = create(*args, **named)
-        announce(config)
+        review(config)
         return config
 
     if not hasattr(create, "__wrapped__"):  # Plugins may be loaded more than once.
-        EngineArgs.create_engine_config = create_and_announce  # type: ignore[method-assign]
+        EngineArgs.create_engine_config = create_and_review  # type: ignore[method-assign]

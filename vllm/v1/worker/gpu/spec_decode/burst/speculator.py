@@ -54,6 +54,7 @@ class BlockSpeculator(DraftModelSpeculator):
         self.context_positions = torch.zeros_like(self.input_buffers.positions)
         # The target's features for the rows that a graph writes to the cache.
         self.features = torch.empty(0)
+        self.reads_final_norm = False
         self.depths = torch.arange(
             self.num_speculative_steps, dtype=torch.int32, device=device
         ).repeat(self.max_num_reqs)
@@ -70,6 +71,13 @@ class BlockSpeculator(DraftModelSpeculator):
         self, target_model: nn.Module, target_attn_layer_names: set[str]
     ) -> nn.Module:
         drafter = load_drafter(target_model, self.vllm_config, self.draft)
+        depth = self.vllm_config.model_config.get_total_num_hidden_layers()
+        self.reads_final_norm = (
+            self.draft.last_tap_is_normed
+            and self.draft.tapped_layers[-1] == depth
+            # Such a target hands over its raw streams in place of its output.
+            and not hasattr(target_model, "get_mtp_target_hidden_states")
+        )
         compilation = self.vllm_config.compilation_config
         if compilation.cudagraph_mode.has_full_cudagraphs():
             tokens = decode_cudagraph_capture_max_tokens(compilation)
@@ -179,6 +187,8 @@ class BlockSpeculator(DraftModelSpeculator):
         num_speculative_tokens: int | None = None,
     ) -> torch.Tensor:
         assert aux_hidden_states, "The target returned no features for the draft."
+        if self.reads_final_norm:
+            aux_hidden_states = [*aux_hidden_states[:-1], last_hidden_states]
         count, width = input_batch.num_reqs, self.num_query_per_req
         tokens = input_batch.num_tokens
         if self.acceptance_estimator is not None:
