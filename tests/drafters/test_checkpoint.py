@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import Qwen3Config
 
-from vllm.engine.arg_utils import EngineArgs
+from tests.support.engines import configure
+from tests.support.tiny import edit
 from vllm.model_executor.drafters import checkpoint
 from vllm.model_executor.drafters.description import (
     DraftDescription,
@@ -36,18 +37,6 @@ def tensors(draft):
 @pytest.fixture
 def copy(draft, tmp_path):
     return shutil.copytree(draft, tmp_path / "draft")
-
-
-def edit(folder, changes):
-    fields = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps(fields))
-
-
-def configure(target, folder, drafts=3, **options):
-    """As far as an engine gets before it touches a device."""
-    spec = dict(method="dflash", model=str(folder), num_speculative_tokens=drafts)
-    arguments = EngineArgs(target, speculative_config=spec, **options)
-    return arguments.create_engine_config().speculative_config
 
 
 def test_both_spellings_of_the_taps_mean_the_same_layers(describe):
@@ -186,16 +175,6 @@ def test_speculators_causal_windows_leave_full_layers_two_way(target, copy):
     read = DraftDescription.parse(configure(target, copy).draft_model_config.hf_config)
     assert read.layers == (LayerMask(8, True), LayerMask(None, False))
     assert not read.last_tap_is_normed
-
-
-def test_dflash2_is_left_to_stock(target, copy, caplog):
-    heads = dict(
-        conv_kernel_size=2, conv_group_size=16, selector_rank=8, selector_top_k=4
-    )
-    options = dict(mask_token_id=1, target_layer_ids=[0, 2], **heads)
-    edit(copy, {"architectures": ["DFlash2DraftModel"], "dflash_config": options})
-    assert "burst" not in configure(target, copy).speculator_config.speculator_class
-    assert "inactive: stock vLLM serves DFlash2DraftModel" in caplog.text
 
 
 def test_a_reduced_vocabulary_needs_its_own_head(describe, tensors):

@@ -1,14 +1,11 @@
-"""Every draft equals the authors' own, whatever the scheduler did before it.
-
-A random draft is never accepted, so these engines accept by synthetic rates.
-"""
+"""Every draft equals the authors' own, whatever the scheduler did before it."""
 
 import pytest
 import torch
 
 from tests.support import relative_error, tiny
+from tests.support.drafts import SYNTHETIC, WINDOWED, check, staggered
 from tests.support.engines import (
-    ON_GPU,
     counter,
     dflash,
     engine,
@@ -18,45 +15,10 @@ from tests.support.engines import (
 )
 from tests.support.oracle import Oracle
 
-TOLERANCE = 2e-2 if ON_GPU else 1e-4
-SYNTHETIC = dict(rejection_sample_method="synthetic", synthetic_acceptance_length=3.0)
-WINDOWED = dict(
-    use_sliding_window=True,
-    sliding_window=16,
-    layer_types=["sliding_attention", "full_attention"],
-)
-
 
 def tiny_engine(target, draft, drafts=7, **options):
     spec = dflash(draft, drafts, **SYNTHETIC)
     return engine(target, spec, skip_tokenizer_init=True, **options)
-
-
-def check(llm, oracle, run, eager=True, limit=256):
-    outputs, drafted = record(llm, run, eager)
-    # At the length limit a block is cut short, and the oracle's is not.
-    drafted = [(text, d) for text, d in drafted if d.anchor + len(d.tokens) < limit]
-    assert len(drafted) >= 3 * len(outputs)
-    for text, draft in drafted:
-        expected = oracle.draft_logits(text, draft.anchor, len(draft.tokens))
-        if draft.logits is not None:
-            assert relative_error(draft.logits, expected) < TOLERANCE, draft.anchor
-        chosen = expected.gather(1, torch.tensor(draft.tokens)[:, None])[:, 0]
-        assert (expected.amax(1) - chosen).max() < 4 * TOLERANCE, draft.anchor
-    return outputs, [draft for _, draft in drafted]
-
-
-def staggered(llm, prompts, tokens=20):
-    """A request joins every other step, and each leaves at its own time."""
-    core, waiting, finished = llm.llm_engine, list(enumerate(prompts)), []
-    while waiting or core.has_unfinished_requests():
-        if waiting:
-            index, prompt = waiting.pop(0)
-            params = greedy(tokens + 5 * (index % 3))
-            core.add_request(f"r{index}", {"prompt_token_ids": prompt}, params)
-        for _ in range(2):
-            finished += [output for output in core.step() if output.finished]
-    return finished
 
 
 @pytest.fixture(scope="class", params=[True, False], ids=["async", "sync"])

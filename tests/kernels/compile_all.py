@@ -11,13 +11,23 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from tests.kernels.test_block_layout import make_inputs
+from tests.kernels.test_walk import walk_inputs
+from vllm.model_executor.drafters.links import LinkKind
+from vllm.model_executor.kernels.burst.block_conv import block_conv_triton
 from vllm.model_executor.kernels.burst.norm_rope import norm_rope_triton
 from vllm.v1.worker.gpu.spec_decode.burst.block_layout import lay_out_triton
 from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
 from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
+from vllm.v1.worker.gpu.spec_decode.burst.walk.kernel import walk
 
 CPU, VOCAB = torch.device("cpu"), 151_936
+WALKS = [
+    (LinkKind.SELECTOR, 16, True),
+    (LinkKind.VANILLA, 512, False),
+    (LinkKind.GATED, 100, False),
+    (LinkKind.RNN, 512, False),
+]
 
 
 class NoDevice:
@@ -48,6 +58,13 @@ def main():
     cache, zero = ProposalCache(1, 7, False, CPU), torch.zeros(1, dtype=torch.int64)
     logits = torch.zeros(7, VOCAB, dtype=torch.bfloat16)
     launch.sample_drafts(logits, zero, zero, cache.settings, cache.proposals, False)
+    launch.sample_drafts(logits[:1], zero, zero, *cache.draws, zero[0])
+    for kind, size, fp64 in WALKS:
+        inputs = walk_inputs(kind, 1, 7, size, 256, torch.bfloat16, kind % 2, CPU)
+        for draws in (None, cache.draws._replace(fp64=fp64)):
+            walk(*inputs[:3], draws, inputs[3])
+    rows = torch.zeros(8, 5120, dtype=torch.bfloat16)
+    block_conv_triton(rows, rows[:2], rows[:, :640], 8)
     lay_out_triton(*make_inputs([(3, 8, 1)], 8, device=CPU))
     heads, weight = torch.zeros(1, 2, 40, 128).bfloat16(), torch.ones(128).bfloat16()
     norm_rope_triton(heads, weight, weight[None], weight[None], zero, 8, 1e-6, True)

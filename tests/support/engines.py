@@ -8,9 +8,14 @@ from unittest.mock import patch
 from tests.support import DEVICE
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.engine.arg_utils import EngineArgs
 
 OURS = ["BlockSpeculator", "BurstRejectionSampler", "DFlashDrafter"]
 STOCK = ["DFlashSpeculator", "RejectionSampler", "StockDFlashModel"]
+OUR_DFLASH2 = ["WalkSpeculator", "BurstRejectionSampler", "DFlash2Drafter"]
+OUR_DSPARK = ["WalkSpeculator", "BurstRejectionSampler", "DSparkDrafter"]
+STOCK_DFLASH2 = ["DFlash2Speculator", "RejectionSampler", "StockDFlash2Model"]
+STOCK_DSPARK = ["DSparkSpeculator", "RejectionSampler", "StockDSparkModel"]
 NO_DRAFT = ["NoneType"] * 3
 ON_GPU = DEVICE.type == "cuda"
 # FlashAttention has no fp32, so exact comparisons run on the CPU.
@@ -21,6 +26,10 @@ def dflash(draft, drafts=7, **options):
     return dict(
         method="dflash", model=str(draft), num_speculative_tokens=drafts, **options
     )
+
+
+def dspark(draft, drafts=7, **options):
+    return dflash(draft, drafts, **options) | {"method": "dspark"}
 
 
 @contextmanager
@@ -50,6 +59,13 @@ def engine(target, spec=None, expect=OURS, burst="1", **options):
         del llm
         gc.collect()
         cleanup_dist_env_and_memory()
+
+
+def configure(target, folder, drafts=3, method="dflash", spec=None, **options):
+    """As far as an engine gets before it touches a device."""
+    spec = dflash(folder, drafts, **spec or {}) | {"method": method}
+    arguments = EngineArgs(target, speculative_config=spec, **options)
+    return arguments.create_engine_config().speculative_config
 
 
 def greedy(tokens, **options):

@@ -10,6 +10,15 @@ class Drafted(NamedTuple):
     anchor: int
     tokens: list[int]
     logits: torch.Tensor | None  # None after a CUDA graph
+    confidences: torch.Tensor
+
+
+def spread(shortlist, speculator):
+    """The scores of the latest walk, by token id."""
+    rows, _, d2t = shortlist
+    scores = speculator.path.scores[: len(rows)]
+    logits = scores.new_full((len(rows), speculator.vocab_size), -torch.inf)
+    return logits.scatter(1, rows if d2t is None else rows + d2t[rows], scores)
 
 
 class Probe:
@@ -21,6 +30,7 @@ class Probe:
 
     def record_drafts(self, eager):
         speculator, self.drafted, logits = self.model_runner.speculator, [], []
+        shortlists = []
 
         def compute_logits(hidden):
             logits.append(
@@ -28,12 +38,20 @@ class Probe:
             )
             return logits[-1]
 
+        def shortlist(hidden):
+            shortlists.append(
+                type(speculator.model).shortlist(speculator.model, hidden)
+            )
+            return shortlists[-1]
+
         def propose(batch, *args, **named):
             if eager:
                 named["is_profile"] = True  # Which skips the graph, and nothing else.
             tokens = type(speculator).propose(speculator, batch, *args, **named)
             if named["num_speculative_tokens"] == 0:  # All are in mid prefill.
                 return tokens
+            if shortlists:
+                logits.append(spread(shortlists.pop(), speculator))
             rows = logits.pop().cpu().unflatten(0, tokens.shape) if logits else None
             anchors = speculator.input_buffers.positions[
                 :: speculator.num_query_per_req
@@ -44,12 +62,14 @@ class Probe:
                     int(anchors[i]),
                     tokens[i].tolist(),
                     None if rows is None else rows[i],
+                    speculator.draft_token_confidence_probs[i].clone(),
                 )
                 for i, request in enumerate(batch.req_ids)
             ]
             return tokens
 
         speculator.model.compute_logits, speculator.propose = compute_logits, propose
+        speculator.model.shortlist = shortlist
 
     def forbid_synchronization(self):
         """From now on, drafting or verifying raises if the host waits for the GPU."""
@@ -71,5 +91,6 @@ class Probe:
 
     def take_drafts(self):
         speculator = self.model_runner.speculator
-        del speculator.model.compute_logits, speculator.propose
+        del speculator.model.compute_logits, speculator.model.shortlist
+        del speculator.propose
         return self.drafted

@@ -1,7 +1,11 @@
 """Tiny random checkpoints, saved by the code that saves the public ones."""
 
+import json
+from pathlib import Path
+
 import torch
-from dflash.model import DFlashDraftModel
+from dflash.model import DFlash2DraftModel, DFlashDraftModel
+from safetensors.torch import load_file, save_file
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 VOCAB, MASK, DEPTH = 512, 511, 4
@@ -15,27 +19,32 @@ SHAPE = dict(
     max_position_embeddings=512,
     tie_word_embeddings=False,
 )
+DFLASH2 = dict(
+    conv_kernel_size=2, conv_group_size=16, selector_rank=24, selector_top_k=16
+)
 
 
-def _save(model, folder):
+def save(model, folder):
     """Every norm and bias is random too, so that a misplaced one shows."""
     for name, weight in model.named_parameters():
-        if weight.dim() == 2:
+        if "codebook" in name or "markov_w" in name:
+            weight.data.normal_(0, 0.6)  # Enough for a link to change most drafts.
+        elif weight.dim() == 2:
             weight.data.normal_(0, weight.shape[1] ** -0.5)
         else:
-            weight.data.normal_(1 if "norm" in name else 0, 0.3)
+            weight.data.normal_(
+                1 if "norm" in name or "base_kernel" in name else 0, 0.3
+            )
     model.save_pretrained(folder)
     return str(folder)
 
 
 def save_target(folder):
     torch.manual_seed(0)
-    return _save(
-        Qwen3ForCausalLM(Qwen3Config(**SHAPE, num_hidden_layers=DEPTH)), folder
-    )
+    return save(Qwen3ForCausalLM(Qwen3Config(**SHAPE, num_hidden_layers=DEPTH)), folder)
 
 
-def save_draft(folder, **changes):
+def save_draft(folder, model=DFlashDraftModel, **changes):
     torch.manual_seed(1)
     fields = dict(
         SHAPE,
@@ -44,7 +53,30 @@ def save_draft(folder, **changes):
         block_size=8,
         dflash_config={"mask_token_id": MASK, "target_layer_ids": [0, 2]},
     )
-    return _save(DFlashDraftModel(Qwen3Config(**fields | changes)), folder)
+    return save(model(Qwen3Config(**fields | changes)), folder)
+
+
+def save_dflash2(folder, options=None, **changes):
+    options = dict(mask_token_id=MASK, target_layer_ids=[0, 2], **DFLASH2) | (
+        options or {}
+    )
+    save_draft(folder, DFlash2DraftModel, dflash_config=options, **changes)
+    # The public checkpoints' codebooks have no suffix, and stock takes only those.
+    rewrite(
+        folder, lambda t: {k.replace("book.weight", "book"): v for k, v in t.items()}
+    )
+    return str(folder)
+
+
+def rewrite(folder, change):
+    file = Path(folder, "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(change(tensors), file, {"format": "pt"})
+
+
+def edit(folder, changes):
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def prompts(*lengths, seed=0):

@@ -11,8 +11,10 @@ from vllm.config import VllmConfig
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.layers import BlockAttention, BlockLayer
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
 
 @support_torch_compile
@@ -20,7 +22,12 @@ class Backbone(nn.Module):
     """`write_context` caches the target's features, and `forward` runs the blocks."""
 
     def __init__(
-        self, *, vllm_config: VllmConfig, draft: DraftDescription, prefix: str
+        self,
+        *,
+        vllm_config: VllmConfig,
+        draft: DraftDescription,
+        prefix: str,
+        quantization: QuantizationConfig | None = None,
     ):
         super().__init__()
         self.draft = draft
@@ -29,22 +36,34 @@ class Backbone(nn.Module):
         self.embed_tokens = VocabParallelEmbedding(
             draft.vocab_size, draft.hidden_size, prefix=f"{prefix}.embed_tokens"
         )
+        # In a prefill the anchor is a prompt token, which can be any of the target's.
+        self.lacks_tokens = draft.vocab_size < vllm_config.model_config.get_vocab_size()
         self.mask_embedding: nn.Parameter | None = None
         self.fc = ReplicatedLinear(
             draft.feature_size,
             draft.hidden_size,
             bias=False,
-            prefix=f"{prefix}.fc",
+            quant_config=quantization,
+            prefix="fc",
             return_bias=False,
         )
         self.hidden_norm = RMSNorm(draft.hidden_size, draft.norm_eps)
         # Attention layers are known by name, so ours continue the target's numbers.
         first = vllm_config.model_config.get_total_num_hidden_layers()
+        assert vllm_config.speculative_config is not None
+        method = vllm_config.speculative_config.speculator_config
+        assert isinstance(method, DFlashSpeculatorConfig)
         self.layers = nn.ModuleList(
             BlockLayer(
-                draft, mask, vllm_config.cache_config, f"{prefix}.layers.{index}"
+                draft,
+                mask,
+                vllm_config.cache_config,
+                f"{prefix}.layers.{first + index}",
+                quantization,
+                f"layers.{index}",
+                method.num_query_tokens,
             )
-            for index, mask in enumerate(draft.layers, first)
+            for index, mask in enumerate(draft.layers)
         )
         self.norm = RMSNorm(draft.hidden_size, draft.norm_eps)
         # By parameter name: [layers, ...], the storage of that parameter in each layer.
@@ -60,8 +79,11 @@ class Backbone(nn.Module):
         One strided product then gives every layer's context K/V, with no second
         copy of the weights. A reload keeps the addresses that graphs captured.
         """
-        names = ["qkv_proj.weight", "k_norm.weight"]
-        names += ["qkv_proj.bias"] if self.draft.attention_bias else []
+        names = ["k_norm.weight"]
+        methods = [attention.qkv_proj.quant_method for attention in self.attentions]
+        if all(type(method) is UnquantizedLinearMethod for method in methods):
+            names += ["qkv_proj.weight"]
+            names += ["qkv_proj.bias"] if self.draft.attention_bias else []
         for name in names:
             parts = [attention.get_parameter(name) for attention in self.attentions]
             if name not in self.stacks:
@@ -87,15 +109,8 @@ class Backbone(nn.Module):
             self.hidden_norm.weight,
             self.draft.norm_eps,
         )
-        kv_rows = slice(attentions[0].num_heads * self.draft.head_dim, None)
-        projected = torch.bmm(
-            context.expand(len(attentions), -1, -1),
-            self.stacks["qkv_proj.weight"][:, kv_rows].mT,
-        )
-        if self.draft.attention_bias:
-            projected += self.stacks["qkv_proj.bias"][:, None, kv_rows]
         _, keys, values = attentions[0].split(
-            projected, positions, self.stacks["k_norm.weight"]
+            self._project(context), positions, self.stacks["k_norm.weight"]
         )
         for index, layer_slots in enumerate(slots or ()):
             layer = attentions[index].attn
@@ -103,7 +118,24 @@ class Backbone(nn.Module):
                 layer, keys[index], values[index], layer.kv_cache, layer_slots
             )
 
+    def _project(self, context: torch.Tensor) -> torch.Tensor:
+        """[layers, tokens, keys and values]"""
+        attentions = self.attentions
+        kv_rows = slice(attentions[0].num_heads * self.draft.head_dim, None)
+        if "qkv_proj.weight" not in self.stacks:
+            # Quantized weights mean nothing without their own scales and kernel.
+            return torch.stack([a.qkv_proj(context)[:, kv_rows] for a in attentions])
+        projected = torch.bmm(
+            context.expand(len(attentions), -1, -1),
+            self.stacks["qkv_proj.weight"][:, kv_rows].mT,
+        )
+        if self.draft.attention_bias:
+            projected += self.stacks["qkv_proj.bias"][:, None, kv_rows]
+        return projected
+
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        if self.lacks_tokens:
+            input_ids = input_ids.clamp(max=self.embed_tokens.org_vocab_size - 1)
         update = self.embed_tokens(input_ids)
         if self.mask_embedding is not None:
             masked = input_ids[:, None] == self.mask_token_id

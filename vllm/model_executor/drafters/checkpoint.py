@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from vllm.config import ModelConfig
 from vllm.model_executor.drafters.description import DraftDescription
+from vllm.model_executor.drafters.links import LinkKind
+from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.model_loader.weight_utils import (
     filter_duplicate_safetensors_files,
 )
@@ -22,6 +25,13 @@ ALIASES = {
     "encoder.fc.": "fc.",
     "encoder.output_norm_enc.": "hidden_norm.",
 }
+# Trainers leave these, and no server reads them.
+UNUSED = re.compile(r"^(t2d|mask_embedding|verifier_.*)$|rotary_emb\.")
+# A quantized checkpoint stores these under names and shapes of its scheme's choosing.
+QUANTIZABLE = re.compile(
+    r"(fc|lm_head|layers\..*(_proj|_projection|\.attn)|markov_head\.markov_w2)\.\w+"
+)
+PACKED_WEIGHT = re.compile(r"\.(weight_packed|qweight)$")
 
 
 def tensor_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:
@@ -52,7 +62,13 @@ def tensor_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:
             layer[f"self_attn.{name}.bias"] = shape[:1]
     if draft.attention_sinks:
         layer["self_attn.attention_sink_bias"] = (draft.num_heads,)
+    if conv := draft.convolution:
+        for name in ("attention_conv", "mlp_conv"):
+            taps = 2 * conv.taps * conv.groups
+            layer[f"{name}.base_kernel"] = (2, conv.taps, hidden)
+            layer[f"{name}.kernel_projection.weight"] = (taps, hidden)
     return {
+        **_head_shapes(draft),
         "fc.weight": (hidden, draft.feature_size),
         "hidden_norm.weight": (hidden,),
         "norm.weight": (hidden,),
@@ -67,17 +83,54 @@ def tensor_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:
     }
 
 
+def _head_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:
+    hidden, shapes = draft.hidden_size, dict[str, tuple[int, ...]]()
+
+    def linear(name: str, outputs: int, inputs: int) -> None:
+        shapes[f"{name}.weight"], shapes[f"{name}.bias"] = (outputs, inputs), (outputs,)
+
+    if draft.confidence_inputs:
+        linear("confidence_head.proj", 1, draft.confidence_inputs)
+    if draft.links is None:
+        return shapes
+    kind, rank = draft.links.kind, draft.links.rank
+    if kind == LinkKind.SELECTOR:
+        return {
+            "candidate_selector.predecessor_codebook": (draft.vocab_size, rank),
+            "candidate_selector.successor_codebook": (draft.vocab_size, rank),
+            "candidate_selector.hidden_projection.weight": (rank, hidden),
+        }
+    shapes["markov_head.markov_w1.weight"] = (draft.vocab_size, rank)
+    shapes["markov_head.markov_w2.weight"] = (draft.head_vocab_size, rank)
+    if kind == LinkKind.GATED:
+        linear("markov_head.gate_proj", rank, hidden + rank)
+    if kind == LinkKind.RNN:
+        linear("markov_head.joint_proj", 3 * rank, 2 * rank + hidden)
+    return shapes
+
+
 def read_tensors(
     weights: Iterable[tuple[str, torch.Tensor]], draft: DraftDescription
 ) -> Iterable[tuple[str, torch.Tensor]]:
     """Yield tensors under their public names. Raise on one that does not belong."""
     shapes = tensor_shapes(draft)
+    if draft.is_quantized:
+        weights = QuantizationConfig.get_checkpoint_weight_mapper().apply(weights)
+        weights = QuantizationConfig.get_cache_scale_mapper().apply(weights)
     for name, tensor in weights:
-        if name == "t2d" or "rotary_emb." in name:
-            continue  # Only trainers read these.
+        switched_off = (
+            name.startswith("confidence_head.") and not draft.confidence_inputs
+        )
+        if switched_off or UNUSED.search(name):
+            continue
         for alias, prefix in ALIASES.items():
             if name.startswith(alias):
                 name = prefix + name.removeprefix(alias)
+        # As the `dflash` package saves them.
+        name = name.replace("_codebook.weight", "_codebook")
+        if draft.is_quantized and QUANTIZABLE.fullmatch(name):
+            yield name, tensor  # Its layer checks it.
+            continue
         if name not in shapes:
             raise ValueError(f"The draft's config has no place for tensor {name!r}.")
         if tensor.shape != shapes[name]:
@@ -95,8 +148,23 @@ def check_complete(names: set[str], draft: DraftDescription) -> None:
         optional |= {"d2t"} if draft.has_own_head else {"d2t", "lm_head.weight"}
     if draft.hidden_size != draft.target_hidden_size:
         optional &= {"d2t"}
-    if missing := sorted(tensor_shapes(draft).keys() - names - optional):
+    names = {PACKED_WEIGHT.sub(".weight", name) for name in names}
+    refuse_missing(tensor_shapes(draft).keys() - names - optional)
+
+
+def refuse_missing(names: Iterable[str]) -> None:
+    if missing := sorted(names):
         raise ValueError(f"The draft's checkpoint lacks {', '.join(missing)}.")
+
+
+def check_offsets(d2t: torch.Tensor, draft: DraftDescription) -> None:
+    """Raise unless a reduced head's rows stand for different tokens that exist."""
+    ids = d2t + torch.arange(len(d2t), device=d2t.device)
+    if ids.min() < 0 or ids.max() >= draft.vocab_size or len(ids.unique()) < len(ids):
+        raise ValueError(
+            "The draft's tensor 'd2t' must hold offsets that take its rows to "
+            f"different tokens below {draft.vocab_size}."
+        )
 
 
 def check_folder(folder: Path, draft: DraftDescription) -> None:
@@ -113,6 +181,8 @@ def check_folder(folder: Path, draft: DraftDescription) -> None:
                     name: file.get_slice(name).get_shape()
                     for name in file.offset_keys()
                 }
+                if draft.reduces_vocabulary and "d2t" in shapes:
+                    check_offsets(file.get_tensor("d2t"), draft)
         except SafetensorError as error:
             raise ValueError(
                 f"The draft's {path} is cut short or damaged: {error}"

@@ -9,19 +9,18 @@ from vllm.config import VllmConfig
 from vllm.model_executor.drafters import checkpoint
 from vllm.model_executor.drafters.backbone import Backbone
 from vllm.model_executor.drafters.description import DraftDescription
+from vllm.model_executor.drafters.links import Links, Shortlist
+from vllm.model_executor.drafters.placement import (
+    FUSED,
+    draft_quantization,
+    missing_scales,
+    place,
+)
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.models.utils import maybe_prefix
 
-# A checkpoint's projection: the fused one that holds it, and where.
-FUSED: dict[str, tuple[str, str | int]] = {
-    "q_proj": ("qkv_proj", "q"),
-    "k_proj": ("qkv_proj", "k"),
-    "v_proj": ("qkv_proj", "v"),
-    "gate_proj": ("gate_up_proj", 0),
-    "up_proj": ("gate_up_proj", 1),
-}
+__all__ = ["FUSED", "DFlashDrafter"]
 
 
 class DFlashDrafter(nn.Module):
@@ -31,16 +30,24 @@ class DFlashDrafter(nn.Module):
         self.source = vllm_config.speculative_config.draft_model_config
         self.draft = draft = DraftDescription.parse(self.source.hf_config)
         self.target_vocab_size = vllm_config.model_config.get_vocab_size()
+        self.quantization = draft_quantization(vllm_config)
         self.model = Backbone(
-            vllm_config=vllm_config, draft=draft, prefix=maybe_prefix(prefix, "model")
+            vllm_config=vllm_config,
+            draft=draft,
+            prefix=maybe_prefix(prefix, "model"),
+            quantization=self.quantization,
         )
         self.lm_head = ParallelLMHead(
             draft.head_vocab_size,
             draft.hidden_size,
-            prefix=maybe_prefix(prefix, "lm_head"),
+            quant_config=self.quantization if draft.has_own_head else None,
+            prefix="lm_head",
         )
         self.logits_processor = LogitsProcessor(
             draft.head_vocab_size, scale=draft.logit_scale, soft_cap=draft.logit_cap
+        )
+        self.shortlister = LogitsProcessor(
+            min(draft.head_vocab_size, self.target_vocab_size)
         )
         # Row i of a reduced head scores token i + d2t[i].
         self.d2t = None
@@ -69,31 +76,45 @@ class DFlashDrafter(nn.Module):
         rows = self.logits_processor.get_top_tokens(self.lm_head, hidden)
         return rows if self.d2t is None else rows + self.d2t[rows]
 
+    @property
+    def shortlist_size(self) -> int:
+        """Each tensor-parallel rank picks this many from its share of the head."""
+        wanted = self.draft.links.shortlist if self.draft.links else 0
+        return min(wanted, self.shortlister.vocab_size // self.lm_head.tp_size)
+
+    def shortlist(self, hidden: torch.Tensor) -> Shortlist:
+        """The best of `compute_logits`, without gathering it across ranks."""
+        rows, logits = self.shortlister.get_top_k_tokens(
+            self.lm_head, hidden, self.shortlist_size
+        )
+        if cap := self.draft.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        if self.draft.logit_scale != 1:
+            logits *= self.draft.logit_scale
+        return Shortlist(rows, logits, self.d2t)
+
+    def compute_links(self, hidden: torch.Tensor) -> Links:
+        raise TypeError("DFlash scores each position on its own.")
+
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         """The first load must be complete. Later ones may update a few tensors."""
         names = set()
         for name, tensor in checkpoint.read_tensors(weights, self.draft):
             names.add(name)
+            if name == "d2t" and self.d2t is not None:
+                checkpoint.check_offsets(tensor, self.draft)
             if name != "d2t" or self.d2t is not None:
-                self._load_tensor(name, tensor)
+                place(self, name, tensor)
         embedding = checkpoint.read_mask_embedding(self.source, self.draft)
         if not self.is_loaded:
             checkpoint.check_complete(names, self.draft)
+            if self.draft.is_quantized:
+                checkpoint.refuse_missing(missing_scales(self, names))
             self.has_own_embed_tokens = "embed_tokens.weight" in names
-            self.has_own_lm_head = "lm_head.weight" in names
+            self.has_own_lm_head = any(name.startswith("lm_head.") for name in names)
             self.is_loaded = True
             if embedding is not None:
-                place = torch.empty_like(self.model.norm.weight)
-                self.model.mask_embedding = nn.Parameter(place, requires_grad=False)
+                empty = torch.empty_like(self.model.norm.weight)
+                self.model.mask_embedding = nn.Parameter(empty, requires_grad=False)
         if embedding is not None:
-            self._load_tensor("mask_embedding", embedding)
-
-    def _load_tensor(self, name: str, tensor: torch.Tensor) -> None:
-        parts, shard = name.split("."), []
-        if len(parts) > 1 and parts[-2] in FUSED:
-            parts[-2], where = FUSED[parts[-2]]
-            shard.append(where)
-        owner = self if parts[0] in ("lm_head", "d2t") else self.model
-        parameter = owner.get_parameter(".".join(parts))
-        load = getattr(parameter, "weight_loader", default_weight_loader)
-        load(parameter, tensor, *shard)
+            place(self, "mask_embedding", embedding)

@@ -4,21 +4,69 @@ import torch
 from torch import nn
 
 from vllm.config import CacheConfig
-from vllm.model_executor.drafters.description import DraftDescription, LayerMask
+from vllm.model_executor.drafters.description import (
+    ConvShape,
+    DraftDescription,
+    LayerMask,
+)
+from vllm.model_executor.kernels.burst.block_conv import block_conv
 from vllm.model_executor.kernels.burst.norm_rope import norm_rope
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.linear import (
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
+from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 from vllm.model_executor.models.qwen3 import Qwen3MLP
+
+
+class BlockConvolution(nn.Module):
+    """Filters a sublayer's input and its output. The input gives both their taps."""
+
+    def __init__(
+        self,
+        size: int,
+        shape: ConvShape,
+        width: int,
+        quantization: QuantizationConfig | None,
+        name: str,
+    ):
+        super().__init__()
+        self.width = width
+        taps = torch.empty(2, shape.taps, size)
+        self.base_kernel = nn.Parameter(taps, requires_grad=False)
+        self.kernel_projection = ReplicatedLinear(
+            size,
+            2 * shape.taps * shape.groups,
+            bias=False,
+            quant_config=quantization,
+            prefix=f"{name}.kernel_projection",
+            return_bias=False,
+        )
+
+    def forward(
+        self, x: torch.Tensor, sublayer: nn.Module, *extra: torch.Tensor
+    ) -> torch.Tensor:
+        before, after = self.kernel_projection(x).chunk(2, 1)
+        x = sublayer(block_conv(x, self.base_kernel[0], before, self.width), *extra)
+        return block_conv(x, self.base_kernel[1], after, self.width)
 
 
 class BlockAttention(nn.Module):
     """Attends from a block to itself and to the context in the paged cache."""
 
     def __init__(
-        self, draft: DraftDescription, mask: LayerMask, cache: CacheConfig, prefix: str
+        self,
+        draft: DraftDescription,
+        mask: LayerMask,
+        cache: CacheConfig,
+        prefix: str,
+        quantization: QuantizationConfig | None = None,
+        name: str = "self_attn",
     ):
         super().__init__()
         self.head_dim = draft.head_dim
@@ -30,14 +78,16 @@ class BlockAttention(nn.Module):
             draft.num_heads,
             draft.num_kv_heads,
             bias=draft.attention_bias,
-            prefix=f"{prefix}.qkv_proj",
+            quant_config=quantization,
+            prefix=f"{name}.qkv_proj",
             return_bias=False,
         )
         self.o_proj = RowParallelLinear(
             draft.num_heads * draft.head_dim,
             draft.hidden_size,
             bias=draft.attention_bias,
-            prefix=f"{prefix}.o_proj",
+            quant_config=quantization,
+            prefix=f"{name}.o_proj",
             return_bias=False,
         )
         # Heads of this tensor-parallel rank.
@@ -57,6 +107,7 @@ class BlockAttention(nn.Module):
             draft.head_dim**-0.5,
             self.num_kv_heads,
             cache_config=cache,
+            quant_config=quantization,
             per_layer_sliding_window=mask.window,
             prefix=f"{prefix}.attn",
             sinks=self.attention_sink_bias,
@@ -92,19 +143,39 @@ class BlockAttention(nn.Module):
 
 
 class BlockLayer(nn.Module):
+    """The cache knows it by `prefix`, and a quantization's rules by `name`."""
+
     def __init__(
-        self, draft: DraftDescription, mask: LayerMask, cache: CacheConfig, prefix: str
+        self,
+        draft: DraftDescription,
+        mask: LayerMask,
+        cache: CacheConfig,
+        prefix: str,
+        quantization: QuantizationConfig | None = None,
+        name: str = "layers.0",
+        width: int = 1,
     ):
         super().__init__()
         self.input_layernorm = RMSNorm(draft.hidden_size, draft.norm_eps)
-        self.self_attn = BlockAttention(draft, mask, cache, f"{prefix}.self_attn")
+        self.self_attn = BlockAttention(
+            draft, mask, cache, f"{prefix}.self_attn", quantization, f"{name}.self_attn"
+        )
         self.post_attention_layernorm = RMSNorm(draft.hidden_size, draft.norm_eps)
         self.mlp = Qwen3MLP(
             draft.hidden_size,
             draft.intermediate_size,
             draft.activation,
-            prefix=f"{prefix}.mlp",
+            quant_config=quantization,
+            prefix=f"{name}.mlp",
         )
+        self.convolves = draft.convolution is not None
+        if shape := draft.convolution:
+            self.attention_conv, self.mlp_conv = (
+                BlockConvolution(
+                    draft.hidden_size, shape, width, quantization, f"{name}.{part}"
+                )
+                for part in ("attention_conv", "mlp_conv")
+            )
 
     def forward(
         self, update: torch.Tensor, stream: torch.Tensor | None, positions: torch.Tensor
@@ -114,6 +185,11 @@ class BlockLayer(nn.Module):
             normed, stream = self.input_layernorm(update), update
         else:
             normed, stream = self.input_layernorm(update, stream)
-        update = self.self_attn(normed, positions)
+        if self.convolves:
+            update = self.attention_conv(normed, self.self_attn, positions)
+        else:
+            update = self.self_attn(normed, positions)
         normed, stream = self.post_attention_layernorm(update, stream)
+        if self.convolves:
+            return self.mlp_conv(normed, self.mlp), stream
         return self.mlp(normed), stream

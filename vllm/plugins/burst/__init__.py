@@ -8,6 +8,27 @@ from vllm.logger import init_logger
 
 BASE_VERSION = "0.35.0"
 SWITCH = "VLLM_BURST"
+MODELS = {
+    "DFlashDraftModel": f"{__name__}.stock_model:StockDFlashModel",
+    "DFlash2DraftModel": f"{__name__}.stock_model:StockDFlash2Model",
+    "Qwen3DSparkModel": f"{__name__}.stock_model:StockDSparkModel",
+    "BurstDFlashModel": "vllm.model_executor.drafters.dflash:DFlashDrafter",
+    "BurstDFlash2Model": "vllm.model_executor.drafters.dflash2:DFlash2Drafter",
+    "BurstDSparkModel": "vllm.model_executor.drafters.dspark:DSparkDrafter",
+}
+# By method: our config, and the `model_type` of the targets that it serves. These
+# cannot go by the draft's architecture, since DeepSeek-V4 has one for both methods.
+DRAFTS_INSIDE_TARGETS = {
+    "dspark": ("BurstDSparkConfig", ["deepseek_v4"]),
+    "mtp": (
+        "BurstMTPConfig",
+        [
+            *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
+            *("deepseek_v3", "deepseek_v32", "deepseek_v4"),
+            *("mimo", "mimo_v2", "mimo_v2_flash"),
+        ],
+    ),
+}
 
 logger = init_logger(__name__)
 
@@ -28,7 +49,7 @@ def base_matches() -> bool:
 
 
 def register() -> None:
-    """Route DFlash checkpoints to this package. No model is imported yet."""
+    """Route the drafts that we serve to this package. No model is imported yet."""
     if not base_matches():
         logger.warning(
             "vllm-burst is inactive: it needs vLLM %s, and %s is installed.",
@@ -39,16 +60,18 @@ def register() -> None:
 
     from vllm import ModelRegistry, envs
     from vllm.plugins.burst import preflight
+    from vllm.v1.worker.gpu.spec_decode import speculator_config
 
     is_enabled()  # Refuse a bad value at start-up.
     # vLLM warns about, or refuses, any VLLM_* variable that it does not know.
     envs.environment_variables[SWITCH] = is_enabled
-    ModelRegistry.register_model(
-        "DFlashDraftModel", "vllm.plugins.burst.stock_model:StockDFlashModel"
-    )
-    ModelRegistry.register_model(
-        "BurstDFlashModel", "vllm.model_executor.drafters.dflash:DFlashDrafter"
-    )
+    for architecture, model in MODELS.items():
+        ModelRegistry.register_model(architecture, model)
+    for method, (config, model_types) in DRAFTS_INSIDE_TARGETS.items():
+        by_target = speculator_config._CONFIG_BY_TARGET_MODEL_TYPE.setdefault(
+            method, {}
+        )
+        by_target.update(dict.fromkeys(model_types, f"{__name__}.config.{config}"))
     preflight.install()
 
 

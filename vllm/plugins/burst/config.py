@@ -1,28 +1,67 @@
-"""Start-up checks and routing for `method="dflash"`. Loaded in every process."""
+"""Start-up checks and routing for the methods we serve. Loaded in every process."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from vllm.logger import init_logger
 from vllm.model_executor.drafters.description import (
+    DSPARK_ARCHITECTURE,
     DraftDescription,
     UnsupportedDraft,
+    restore_dropped_keys,
     trained_block_size,
 )
 from vllm.plugins.burst import is_enabled
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.config import (
+    MultiModuleMTPSpeculatorConfig,
+)
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
 
 logger = init_logger(__name__)
 
+PACKAGE = "vllm.v1.worker.gpu.spec_decode.burst"
 
-class BurstDFlashConfig(DFlashSpeculatorConfig):
+
+class BurstConfig(SpeculatorConfig):
+    """Goes before one of stock's configs, whose speculator is the fallback."""
+
+    label: ClassVar[str]
+    own_speculator: ClassVar[str]
+
     @property
     def speculator_class(self) -> str | None:  # type: ignore[override]
         if is_enabled():
             return "vllm.plugins.burst.runner.SpeculatorChoice"
-        return DFlashSpeculatorConfig.speculator_class
+        return self.stock_speculator
+
+    @property
+    def stock_speculator(self) -> str | None:
+        return super().speculator_class
+
+    @classmethod
+    def describe(cls, spec: "SpeculativeConfig") -> DraftDescription | None:
+        """None where the draft's layers are the base's, which also loads them."""
+        return None
+
+    def hash_factors(self) -> list[object]:
+        # The base leaves K out, but DFlash2's convolutions are compiled for it.
+        ours = [self.speculator_class, self.num_speculative_tokens]
+        return [*super().hash_factors(), *ours]
+
+
+class BurstDFlashConfig(BurstConfig, DFlashSpeculatorConfig):  # type: ignore[misc]
+    label = "DFlash"
+    own_speculator = f"{PACKAGE}.speculator.BlockSpeculator"
+
+    @classmethod
+    def describe(cls, spec: "SpeculativeConfig") -> DraftDescription | None:
+        return DraftDescription.parse(spec.draft_model_config.hf_config)
 
     @classmethod
     def apply_options(cls, spec: "SpeculativeConfig") -> None:
@@ -30,12 +69,18 @@ class BurstDFlashConfig(DFlashSpeculatorConfig):
         super().apply_options(spec)
         if not is_enabled():
             return
+        restore_dropped_keys(spec.draft_model_config)
         try:
-            draft = DraftDescription.parse(spec.draft_model_config.hf_config)
+            draft = cls.describe(spec)
         except UnsupportedDraft:
             return
-        target = spec.target_model_config
-        draft.check_fits(target.get_hidden_size(), target.get_total_num_hidden_layers())
+        if draft is not None:
+            target = spec.target_model_config
+            draft.check_fits(
+                target.get_hidden_size(),
+                target.get_total_num_hidden_layers(),
+                target.get_vocab_size(),
+            )
         # The other rules have settings of their own that depend on K.
         if spec.rejection_sample_method in ("standard", "block"):
             cls._limit_to_trained_block(spec)
@@ -57,8 +102,42 @@ class BurstDFlashConfig(DFlashSpeculatorConfig):
             )
             spec.num_speculative_tokens = trained
 
-    def hash_factors(self) -> list[object]:
-        return [*super().hash_factors(), self.speculator_class]
+
+class BurstDFlash2Config(BurstDFlashConfig, DFlash2SpeculatorConfig):  # type: ignore[misc]
+    label = "DFlash2"
+    own_speculator = f"{PACKAGE}.walk_speculator.WalkSpeculator"
+
+
+class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ignore[misc]
+    label = "DSpark"
+
+    @property
+    def own_speculator(self) -> str:  # type: ignore[override]
+        if self.describe(self.spec_config) is None:
+            return "vllm.plugins.burst.embedded_dspark.EmbeddedDSparkSpeculator"
+        return BurstDFlash2Config.own_speculator
+
+    @classmethod
+    def describe(cls, spec: "SpeculativeConfig") -> DraftDescription | None:
+        architecture = spec.draft_model_config.architecture
+        if architecture == DSPARK_ARCHITECTURE:
+            return super().describe(spec)
+        if architecture != "DSparkDraftModel":  # The one inside DeepSeek-V4.
+            raise UnsupportedDraft(architecture)
+        return None
+
+
+class BurstMTPConfig(BurstConfig, MTPSpeculatorConfig):  # type: ignore[misc]
+    label = "MTP"
+    own_speculator = f"{PACKAGE}.mtp.BurstMTPSpeculator"
+
+    @classmethod
+    def specialize(cls, spec: "SpeculativeConfig") -> type[SpeculatorConfig]:
+        return BurstMultiModuleMTPConfig if spec.use_multi_module_mtp() else cls
+
+
+class BurstMultiModuleMTPConfig(BurstMTPConfig, MultiModuleMTPSpeculatorConfig):  # type: ignore[misc]
+    own_speculator = f"{PACKAGE}.mtp.BurstMultiModuleMTPSpeculator"
 
 
 def draft_load_format(config: "VllmConfig") -> str:
@@ -69,17 +148,15 @@ def draft_load_format(config: "VllmConfig") -> str:
 
 
 def reason_for_stock(config: "VllmConfig") -> str | None:
-    """Name what makes this DFlash engine run on stock's code, if anything does."""
+    """Name what makes an engine of our methods run on stock's code, if anything."""
     spec, parallel = config.speculative_config, config.parallel_config
-    assert spec is not None
-    draft = spec.draft_model_config
+    assert spec is not None and isinstance(spec.speculator_config, BurstConfig)
     try:
-        DraftDescription.parse(draft.hf_config)
+        draft = spec.speculator_config.describe(spec)
     except UnsupportedDraft as unsupported:
         return str(unsupported)
     load_format = draft_load_format(config)
     present = {
-        "a quantized draft": draft.quantization is not None,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "prefill_context_kv_only": spec.prefill_context_kv_only,
@@ -87,7 +164,7 @@ def reason_for_stock(config: "VllmConfig") -> str | None:
         "watermarking": config.watermark_config is not None,
         "trace replay": config.model_config.enable_trace_replay,
         # The other formats store stock's parameters, not the checkpoint's tensors.
-        f"load_format={load_format}": load_format not in CHECKPOINT_FORMATS,
+        f"load_format={load_format}": draft and load_format not in CHECKPOINT_FORMATS,
     }
     return next((name for name, found in present.items() if found), None)
 

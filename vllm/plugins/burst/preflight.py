@@ -17,27 +17,24 @@ def review(config: VllmConfig) -> None:
     if (spec := config.speculative_config) is None:
         return
     from vllm.model_executor.drafters.checkpoint import check_folder
-    from vllm.model_executor.drafters.description import DraftDescription
     from vllm.plugins.burst.config import (
-        BurstDFlashConfig,
+        BurstConfig,
         draft_load_format,
         reason_for_stock,
     )
 
     if not is_enabled():
         logger.info("vllm-burst is inactive: %s is off.", SWITCH)
-    elif not isinstance(spec.speculator_config, BurstDFlashConfig):
+    elif not isinstance(method := spec.speculator_config, BurstConfig):
         name = spec.method
-        if name == "dflash":
+        if name in ("dflash", "dspark", "mtp"):
             name = spec.draft_model_config.architecture
         logger.info("vllm-burst is inactive: stock vLLM serves %s.", name)
-    elif not reason_for_stock(config) and draft_load_format(config) not in (
-        "dummy",
-        "pt",
-    ):
+    elif not reason_for_stock(config):
         # A draft on the hub has no folder yet, and is checked as it loads.
-        source = spec.draft_model_config
-        check_folder(Path(source.model), DraftDescription.parse(source.hf_config))
+        draft = method.describe(spec)
+        if draft and draft_load_format(config) not in ("dummy", "pt"):
+            check_folder(Path(spec.draft_model_config.model), draft)
 
 
 def install() -> None:

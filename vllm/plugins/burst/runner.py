@@ -8,12 +8,11 @@ import torch
 from vllm.config import SpeculativeConfig, VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.plugins.burst import is_enabled
-from vllm.plugins.burst.config import BurstDFlashConfig, reason_for_stock
+from vllm.plugins.burst.config import BurstConfig, reason_for_stock
 from vllm.plugins.burst.sampler import BurstRejectionSampler
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode.burst.speculator import BlockSpeculator
-from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
@@ -27,30 +26,39 @@ class SpeculatorChoice(BaseSpeculator):
     """
 
     def __new__(cls, vllm_config: VllmConfig, device: torch.device) -> Any:
+        assert vllm_config.speculative_config is not None
+        method = vllm_config.speculative_config.speculator_config
+        assert isinstance(method, BurstConfig) and method.stock_speculator
         if reason := reason_for_stock(vllm_config):
             logger.warning_once(
-                "vllm-burst is inactive: stock vLLM serves DFlash with %s.", reason
+                "vllm-burst is inactive: stock vLLM serves %s with %s.",
+                method.label,
+                reason,
             )
-            return DFlashSpeculator(vllm_config, device)
+            return resolve_obj_by_qualname(method.stock_speculator)(vllm_config, device)
         # The runner has no hook for this class. Rebinding the name leaves
         # `worker_cls` and `worker_extension_cls` free for the user.
         vars(model_runner)["RejectionSampler"] = build_rejection_sampler
-        return BlockSpeculator(vllm_config, device)
+        return resolve_obj_by_qualname(method.own_speculator)(vllm_config, device)
 
 
 def build_rejection_sampler(
     sampler: Sampler, spec: SpeculativeConfig, device: torch.device, **kwargs: Any
 ) -> RejectionSampler:
     """Ours beside our speculator, and stock's for other engines in this process."""
-    config = get_current_vllm_config()
-    ours = is_enabled() and isinstance(spec.speculator_config, BurstDFlashConfig)
-    if not ours or reason_for_stock(config):
+    config, method = get_current_vllm_config(), spec.speculator_config
+    if (
+        not is_enabled()
+        or not isinstance(method, BurstConfig)
+        or reason_for_stock(config)
+    ):
         return RejectionSampler(sampler, spec, device, **kwargs)
     verifier = BurstRejectionSampler(sampler, spec, device)
     logger.info_once(
-        "vllm-burst %s is active: DFlash drafter (%d %s drafts a step), %s verifier, "
+        "vllm-burst %s is active: %s drafter (%d %s drafts a step), %s verifier, "
         "%s. Set VLLM_BURST=0 for stock.",
         version("vllm-burst"),
+        method.label,
         spec.num_speculative_tokens,
         spec.draft_sample_method,
         spec.rejection_sample_method,

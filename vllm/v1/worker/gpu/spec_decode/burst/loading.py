@@ -6,7 +6,11 @@ from torch import nn
 
 from vllm.compilation.backends import set_model_tag
 from vllm.config import VllmConfig, replace
-from vllm.model_executor.drafters.description import DraftDescription
+from vllm.model_executor.drafters.description import (
+    DFLASH2_ARCHITECTURE,
+    DSPARK_ARCHITECTURE,
+    DraftDescription,
+)
 from vllm.model_executor.drafters.dflash import DFlashDrafter
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
@@ -15,6 +19,12 @@ from vllm.v1.worker.gpu.spec_decode.eagle.utils import (
     maybe_share_target_embed,
     share_target_lm_head,
 )
+
+OUR_ARCHITECTURES = {
+    "DFlashDraftModel": "BurstDFlashModel",
+    DFLASH2_ARCHITECTURE: "BurstDFlash2Model",
+    DSPARK_ARCHITECTURE: "BurstDSparkModel",
+}
 
 
 def load_drafter(
@@ -35,7 +45,8 @@ def load_drafter(
     )
     source = copy.copy(spec.draft_model_config)
     source.hf_config = copy.copy(source.hf_config)
-    source.hf_config.architectures = ["BurstDFlashModel"]
+    # The drafter reads the checkpoint's own architecture from the speculative config.
+    source.hf_config.architectures = [OUR_ARCHITECTURES[source.architecture]]
     with set_model_tag("burst_draft"):
         drafter = get_model(vllm_config=config, model_config=source)
     assert isinstance(drafter, DFlashDrafter)

@@ -2,6 +2,10 @@
 
 import torch
 
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import SamplingStates
 from vllm.v1.worker.gpu.spec_decode.burst.verify import (
     CANDIDATES,
@@ -9,7 +13,9 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify import (
     Settings,
     sample_drafts,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.walk import Draws
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 
 class ProposalCache(DraftLogitsCache):
@@ -30,6 +36,10 @@ class ProposalCache(DraftLogitsCache):
         self.settings = Settings.neutral(slots, device)
         self.settings_are_stale = True
 
+    @property
+    def draws(self) -> Draws:
+        return Draws(self.settings, self.proposals, self.fp64)
+
     def refresh_settings(self, states: SamplingStates) -> None:
         if self.settings_are_stale:
             for ours, theirs in zip(self.settings, Settings.of(states), strict=True):
@@ -37,8 +47,43 @@ class ProposalCache(DraftLogitsCache):
             self.settings_are_stale = False
 
     def sample(
-        self, logits: torch.Tensor, slots: torch.Tensor, anchors: torch.Tensor
+        self,
+        logits: torch.Tensor,
+        slots: torch.Tensor,
+        anchors: torch.Tensor,
+        depth: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return sample_drafts(
-            logits, slots, anchors, self.settings, self.proposals, self.fp64
-        )
+        return sample_drafts(logits, slots, anchors, *self.draws, depth)
+
+
+class ProposingSpeculator(DraftModelSpeculator):
+    """What every speculator that feeds our verifier has: the cache, kept current."""
+
+    draft_logits: ProposalCache | None
+
+    def __init__(self, vllm_config: VllmConfig, device: torch.device):
+        super().__init__(vllm_config, device)
+        if self.use_draft_logits:
+            self.use_draft_logits = False  # The base's cache would be dense.
+            self.draft_logits = ProposalCache(
+                self.max_num_reqs,
+                self.num_speculative_steps,
+                self.use_fp64_gumbel,
+                device,
+            )
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        super().add_request(req_index, new_req_data)
+        if self.draft_logits is not None:
+            self.draft_logits.settings_are_stale = True
+
+    def prepare_propose(
+        self,
+        input_batch: InputBatch,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        sampler: Sampler,
+    ) -> None:
+        super().prepare_propose(input_batch, num_sampled, num_rejected, sampler)
+        if self.draft_logits is not None:
+            self.draft_logits.refresh_settings(sampler.sampling_states)

@@ -13,7 +13,6 @@ from vllm.logger import init_logger
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.dflash import DFlashDrafter
 from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.attn_utils import (
     build_attn_metadata,
     build_slot_mappings_by_layer,
@@ -21,7 +20,6 @@ from vllm.v1.worker.gpu.attn_utils import (
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
-from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.block_layout import (
     NO_SLOT,
     Layout,
@@ -31,19 +29,17 @@ from vllm.v1.worker.gpu.spec_decode.burst.block_layout import (
 )
 from vllm.v1.worker.gpu.spec_decode.burst.draft_cache import DraftCache
 from vllm.v1.worker.gpu.spec_decode.burst.loading import load_drafter
-from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposingSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
-from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 logger = init_logger(__name__)
 
 
-class BlockSpeculator(DraftModelSpeculator):
+class BlockSpeculator(ProposingSpeculator):
     """Serves DFlash. Another block drafter overrides `choose_tokens`."""
 
     model: DFlashDrafter
-    draft_logits: ProposalCache | None
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device):
         super().__init__(vllm_config, device)
@@ -58,14 +54,6 @@ class BlockSpeculator(DraftModelSpeculator):
         self.depths = torch.arange(
             self.num_speculative_steps, dtype=torch.int32, device=device
         ).repeat(self.max_num_reqs)
-        if self.use_draft_logits:
-            self.use_draft_logits = False  # The base's cache would be dense.
-            self.draft_logits = ProposalCache(
-                self.max_num_reqs,
-                self.num_speculative_steps,
-                self.use_fp64_gumbel,
-                device,
-            )
 
     def load_draft_model(
         self, target_model: nn.Module, target_attn_layer_names: set[str]
@@ -149,21 +137,6 @@ class BlockSpeculator(DraftModelSpeculator):
             write_context,
             "Capturing draft CUDA graphs",
         )
-
-    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        if self.draft_logits is not None:
-            self.draft_logits.settings_are_stale = True
-
-    def prepare_propose(
-        self,
-        input_batch: InputBatch,
-        num_sampled: torch.Tensor,
-        num_rejected: torch.Tensor,
-        sampler: Sampler,
-    ) -> None:
-        super().prepare_propose(input_batch, num_sampled, num_rejected, sampler)
-        if self.draft_logits is not None:
-            self.draft_logits.refresh_settings(sampler.sampling_states)
 
     @torch.inference_mode()
     def propose(
@@ -263,17 +236,21 @@ class BlockSpeculator(DraftModelSpeculator):
             return self.model.get_top_tokens(hidden)
         logits = self.model.compute_logits(hidden)
         slots = self.idx_mapping[: len(anchors)]
+        self.estimate_acceptance(logits, slots)
+        if self.draft_logits is None:
+            return greedy_argmax(logits)
+        return self.draft_logits.sample(logits, slots, anchors)
+
+    def estimate_acceptance(self, logits: torch.Tensor, slots: torch.Tensor) -> None:
+        """For adaptive verification, if it is on."""
         if self.acceptance_estimator is not None:
             self.acceptance_estimator.predict(
                 logits,
                 slots.repeat_interleave(self.num_speculative_steps),
-                self.depths[: len(hidden)],
+                self.depths[: len(logits)],
                 self.draft_token_confidence_probs,
                 self.temperature,
             )
-        if self.draft_logits is None:
-            return greedy_argmax(logits)
-        return self.draft_logits.sample(logits, slots, anchors)
 
     def _draft(
         self,

@@ -52,7 +52,11 @@ def sample_drafts(
     settings: Settings,
     proposals: Proposals,
     fp64: bool,
+    depth: torch.Tensor | None = None,  # a scalar, on the device
 ) -> torch.Tensor:
-    """Draw a token from each row, and record in `proposals` what it was drawn from."""
+    """Draw a token from each row, and record in `proposals` what it was drawn from.
+
+    With `depth`, a request has a single row: the one for that draft.
+    """
     path = launch if logits.is_cuda else reference
-    return path.sample_drafts(logits, slots, anchors, settings, proposals, fp64)
+    return path.sample_drafts(logits, slots, anchors, settings, proposals, fp64, depth)

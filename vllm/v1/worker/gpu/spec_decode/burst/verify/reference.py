@@ -176,6 +176,20 @@ def verify(
     )
 
 
+def draft_logits(
+    logits: torch.Tensor, slots: torch.Tensor, settings: Settings, width: int
+) -> torch.Tensor:
+    """[requests, rows, ids] as drafts are drawn from it: at most `width` are finite."""
+    ours = Settings(*(values[slots, None, None] for values in settings))
+    greedy = ours.temperature == 0
+    ours = ours._replace(
+        temperature=ours.temperature.where(~greedy, 1),
+        top_k=ours.top_k.clamp(max=width).where(~greedy, 1),
+    )
+    x = apply_filters(clean(logits), ours)
+    return (x - x.amax(-1, True).clamp(min=-LOGIT_LIMIT.value)) / ours.temperature
+
+
 def sample_drafts(
     logits: torch.Tensor,
     slots: torch.Tensor,
@@ -183,27 +197,23 @@ def sample_drafts(
     settings: Settings,
     proposals: Proposals,
     fp64: bool,
+    depth: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    _, depth, width = proposals.tokens.shape
-    ours = Settings(*(values[slots, None, None] for values in settings))
-    greedy = ours.temperature == 0
-    ours = ours._replace(
-        temperature=ours.temperature.where(~greedy, 1),
-        top_k=ours.top_k.clamp(max=width).where(~greedy, 1),
-    )
-    x = apply_filters(clean(logits).unflatten(0, (-1, depth)), ours)
-    x = (x - x.amax(-1, True).clamp(min=-LOGIT_LIMIT.value)) / ours.temperature
+    _, length, width = proposals.tokens.shape
+    depths = torch.arange(length, device=slots.device) if depth is None else depth[None]
+    x = draft_logits(logits.unflatten(0, (-1, len(depths))), slots, settings, width)
     x = torch.nn.functional.pad(x, (0, max(0, width - x.shape[-1])), value=-torch.inf)
     # Candidates are listed by rising id, before the unused places.
     tokens = x.isneginf().int().argsort(dim=-1, stable=True)[..., :width]
     x = x.gather(-1, tokens)
-    depths = torch.arange(depth, device=x.device)[:, None]
+    seeds = settings.seeds[slots, None, None]
     scores = x + noise.draft_gumbel(
-        ours.seeds, anchors[:, None, None], depths, tokens, fp64
+        seeds, anchors[:, None, None], depths[:, None], tokens, fp64
     )
 
     real = slots >= 0
-    proposals.tokens[slots[real]] = tokens.where(x > -torch.inf, -1)[real].int()
-    proposals.probs[slots[real]] = x.softmax(-1).nan_to_num()[real]
+    at = slots[real, None], depths
+    proposals.tokens[at] = tokens.where(x > -torch.inf, -1)[real].int()
+    proposals.probs[at] = x.softmax(-1).nan_to_num()[real]
     drawn = tokens.gather(-1, scores.argmax(-1, True))
     return drawn.where(real[:, None, None], 0).flatten()

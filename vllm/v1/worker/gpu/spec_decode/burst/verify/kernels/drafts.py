@@ -58,11 +58,13 @@ def propose_kernel(
     slots_ptr: tl.tensor,  # [requests]
     anchors_ptr: tl.tensor,  # [requests]
     anchors_stride: tl.tensor,
+    depth_ptr: tl.tensor,  # None, or which draft a request's only row is for
     settings: Settings,
     summary: Summary,
     proposals: Proposals,
     drafts_ptr: tl.tensor,  # out [requests * K]
     sizes: Sizes,
+    LENGTH: tl.constexpr,
     FP64: tl.constexpr,
 ) -> None:
     request, depth = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -80,7 +82,9 @@ def propose_kernel(
         logits, summary, at, temperature, top_k, top_p, min_p, sizes
     )
 
-    proposal = (slot * (sizes.width - 1) + depth) * sizes.candidates
+    if depth_ptr is not None:
+        depth = tl.load(depth_ptr).to(tl.int32)
+    proposal = (slot * LENGTH + depth) * sizes.candidates
     probs, chosen = proposals.probs + proposal, proposals.tokens + proposal
     if size <= sizes.shortlist:
         values = summary.logits + at * sizes.shortlist

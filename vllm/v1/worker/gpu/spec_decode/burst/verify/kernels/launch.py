@@ -161,26 +161,30 @@ def sample_drafts(
     settings: Settings,
     proposals: Proposals,
     fp64: bool,
+    depth: torch.Tensor | None = None,
 ) -> torch.Tensor:
     assert logits.stride(1) == 1
-    _, depth, candidates = proposals.tokens.shape
-    sizes = _sizes(logits.shape[1], depth, DRAFT_SHORTLIST, candidates)
+    _, length, candidates = proposals.tokens.shape
+    each = length if depth is None else 1
+    sizes = _sizes(logits.shape[1], each, DRAFT_SHORTLIST, candidates)
     summary = _summary(len(logits), sizes, True, logits.device)
     tokens = logits.new_empty(len(logits), dtype=torch.int64)
-    drafts.maxima_kernel[sizes.chunks.value, len(slots), depth](
+    drafts.maxima_kernel[sizes.chunks.value, len(slots), each](
         logits, logits.stride(0), summary, sizes, **SCAN
     )
-    drafts.propose_kernel[len(slots), depth](
+    drafts.propose_kernel[len(slots), each](
         logits,
         logits.stride(0),
         slots,
         anchors,
         anchors.stride(0),
+        depth,
         settings,
         summary,
         proposals,
         tokens,
         sizes,
+        length,
         fp64,
         **ROW,
     )

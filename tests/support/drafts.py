@@ -1,0 +1,58 @@
+"""Holds every draft that an engine makes against an oracle's.
+
+A random draft is never accepted, so such engines accept by synthetic rates.
+"""
+
+import torch
+
+from tests.support import relative_error
+from tests.support.engines import ON_GPU, greedy, record
+
+TOLERANCE = 2e-2 if ON_GPU else 1e-4
+SYNTHETIC = dict(rejection_sample_method="synthetic", synthetic_acceptance_length=3.0)
+WINDOWED = dict(
+    use_sliding_window=True,
+    sliding_window=16,
+    layer_types=["sliding_attention", "full_attention"],
+)
+
+
+def score_error(ours, expected):
+    """Over the candidates that both have, and up to a shift if they are a few."""
+    both = ours.isfinite() & expected.isfinite()
+    either = ours.isfinite() | expected.isfinite()
+    assert both.sum() >= (0.8 if ON_GPU else 0.97) * either.sum()
+    if both.all():
+        return relative_error(ours, expected)
+    ours, expected = (x.where(both, torch.nan) for x in (ours, expected))
+    return relative_error(*((x - x.nanmean(1, True))[both] for x in (ours, expected)))
+
+
+def check(llm, oracle, run, eager=True, limit=256):
+    outputs, drafted = record(llm, run, eager)
+    # At the length limit a block is cut short, and the oracle's is not.
+    drafted = [(text, d) for text, d in drafted if d.anchor + len(d.tokens) < limit]
+    assert len(drafted) >= 3 * len(outputs)
+    for text, draft in drafted:
+        expected = oracle.draft_scores(text, draft.anchor, draft.tokens)
+        if draft.logits is not None:
+            assert score_error(draft.logits, expected) < TOLERANCE, draft.anchor
+        chosen = expected.gather(1, torch.tensor(draft.tokens)[:, None])[:, 0]
+        # Rounding can decide which token is a shortlist's last.
+        assert chosen.isfinite().sum() >= len(chosen) - ON_GPU, draft.anchor
+        gaps = (expected.amax(1) - chosen)[chosen.isfinite()]
+        assert (gaps > 4 * TOLERANCE).sum() <= ON_GPU * expected.isinf().any()
+    return outputs, [draft for _, draft in drafted]
+
+
+def staggered(llm, prompts, tokens=20):
+    """A request joins every other step, and each leaves at its own time."""
+    core, waiting, finished = llm.llm_engine, list(enumerate(prompts)), []
+    while waiting or core.has_unfinished_requests():
+        if waiting:
+            index, prompt = waiting.pop(0)
+            params = greedy(tokens + 5 * (index % 3))
+            core.add_request(f"r{index}", {"prompt_token_ids": prompt}, params)
+        for _ in range(2):
+            finished += [output for output in core.step() if output.finished]
+    return finished

@@ -1,0 +1,92 @@
+"""DSpark: the backbone under a Markov head, and a head that foresees acceptance."""
+
+import torch
+from torch import nn
+
+from vllm.config import VllmConfig
+from vllm.model_executor.drafters.description import DraftDescription, LinkShape
+from vllm.model_executor.drafters.dflash import DFlashDrafter
+from vllm.model_executor.drafters.links import LinkKind, Links
+from vllm.model_executor.layers.quantization import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+
+class MarkovHead(nn.Module):
+    """Whole on every tensor-parallel rank, so that the walk needs no collective."""
+
+    def __init__(
+        self,
+        draft: DraftDescription,
+        shape: LinkShape,
+        quantization: QuantizationConfig | None,
+    ):
+        super().__init__()
+        self.kind, self.rank, self.scale = shape.kind, shape.rank, draft.logit_scale
+        hidden, rank = draft.hidden_size, shape.rank
+        self.markov_w1 = nn.Embedding(draft.vocab_size, rank)
+        self.markov_w2 = ParallelLMHead(
+            draft.head_vocab_size,
+            rank,
+            quant_config=quantization if draft.is_quantized else None,
+            prefix="markov_head.markov_w2",
+            disable_tp=True,
+        )
+        # The walk reads single rows, so a quantized table is kept widened as well.
+        self.widened: torch.Tensor | None = None
+        if any("scale" in name for name, _ in self.markov_w2.named_parameters()):
+            self.widened = torch.empty(self.markov_w2.num_embeddings_padded, rank)
+        if self.kind == LinkKind.GATED:
+            self.gate_proj = nn.Linear(hidden + rank, rank)
+        if self.kind == LinkKind.RNN:
+            self.joint_proj = nn.Linear(2 * rank + hidden, 3 * rank)
+
+    def process_weights_after_loading(self) -> None:
+        if (table := self.widened) is not None:
+            identity = torch.eye(self.rank, dtype=table.dtype, device=table.device)
+            table.copy_(self.markov_w2.quant_method.apply(self.markov_w2, identity).T)
+
+    def forward(self, hidden: torch.Tensor) -> Links:
+        """Works out for all positions at once what no draft has a part in."""
+        table = self.markov_w2.weight if self.widened is None else self.widened
+        following = table[: self.markov_w2.org_vocab_size]
+        links = Links(self.kind, self.markov_w1.weight, following, scale=self.scale)
+        size, from_state = hidden.shape[1], None
+        if self.kind == LinkKind.GATED:
+            layer = self.gate_proj
+            from_hidden, from_previous = layer.weight.split([size, self.rank], 1)
+        elif self.kind == LinkKind.RNN:
+            layer = self.joint_proj
+            from_state, from_previous, from_hidden = layer.weight.split(
+                [self.rank, self.rank, size], 1
+            )
+        else:
+            return links
+        return links._replace(
+            context=nn.functional.linear(hidden, from_hidden, layer.bias),
+            from_previous=from_previous,
+            from_state=from_state,
+        )
+
+
+class DSparkDrafter(DFlashDrafter):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = ""):
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        draft = self.draft
+        if draft.links:
+            self.markov_head = MarkovHead(draft, draft.links, self.quantization)
+            self.markov_head.requires_grad_(False)
+        if draft.confidence_inputs:
+            proj = nn.Linear(draft.confidence_inputs, 1, dtype=torch.float32)
+            self.confidence_head = nn.ModuleDict({"proj": proj}).requires_grad_(False)
+
+    def compute_links(self, hidden: torch.Tensor) -> Links:
+        return self.markov_head(hidden)
+
+    def compute_confidence(
+        self, hidden: torch.Tensor, previous: torch.Tensor
+    ) -> torch.Tensor:
+        """Each draft's chance of acceptance, if the `previous` token is accepted."""
+        if self.draft.confidence_inputs > self.draft.hidden_size:
+            known = previous.clamp(0, self.draft.vocab_size - 1)
+            hidden = torch.cat([hidden, self.markov_head.markov_w1(known)], 1)
+        return self.confidence_head["proj"](hidden.float()).sigmoid().flatten()

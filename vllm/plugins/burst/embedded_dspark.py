@@ -1,0 +1,58 @@
+"""The DSpark inside DeepSeek-V4: the base's layers and cache, under our walk."""
+
+import torch
+from torch import nn
+
+from vllm.config import CUDAGraphMode
+from vllm.model_executor.drafters.description import markov_shortlist
+from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
+from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposingSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors, Path, walk
+from vllm.v1.worker.gpu.spec_decode.burst.walk_speculator import previous_tokens
+from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
+
+
+class EmbeddedDSparkSpeculator(ProposingSpeculator, DSparkSpeculator):
+    def load_model(self, target_model: nn.Module) -> None:
+        super().load_model(target_model)
+        size = min(markov_shortlist(self.draft_model_config.hf_config), self.vocab_size)
+        scores = self.temperature.new_zeros(self.draft_tokens.numel(), size)
+        self.path = Path(self.draft_tokens, scores)
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        eager = self.speculative_config.enforce_eager
+        super().init_cudagraph_manager(CUDAGraphMode.NONE if eager else cudagraph_mode)
+
+    def _try_enable_sharded_sequential_sampling(self) -> None:
+        """Every rank walks for every request, which needs no collective."""
+
+    def _sample_sequential(self, num_reqs: int, head_hidden: torch.Tensor) -> None:
+        length, width = self.num_speculative_steps, self.num_query_per_req
+        rows = num_reqs * length
+        hidden = head_hidden[self.sample_indices[:rows]]
+        logits, best = self.model.compute_draft_logits(hidden).topk(
+            self.path.scores.shape[1], sorted=False
+        )
+        head = self.model.model.markov_head
+        anchors = Anchors(
+            self.input_buffers.input_ids[: num_reqs * width : width],
+            self.input_buffers.positions[: num_reqs * width : width],
+            self.sample_idx_mapping[:rows:length].contiguous(),
+        )
+        walk(
+            Shortlist(best, logits.float()),
+            Links(LinkKind.VANILLA, head.markov_w1.weight, head.markov_w2.weight),
+            anchors,
+            self.draft_logits and self.draft_logits.draws,
+            self.path,
+        )
+        self._maybe_predict_acceptance(
+            self.path.scores[:rows],
+            self.sample_idx_mapping[:rows],
+            self.sample_col[:rows],
+        )
+        if self.use_confidence_head:
+            previous = previous_tokens(anchors.tokens, self.draft_tokens[:num_reqs])
+            self.draft_token_confidence_probs[:num_reqs] = (
+                self.model.compute_confidence(hidden, head.embed(previous))
+            ).view(num_reqs, length)

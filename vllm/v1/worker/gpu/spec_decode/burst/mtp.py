@@ -1,0 +1,58 @@
+"""Serves MTP: the base's layers and loop, with drafts drawn for our verifier."""
+
+import torch
+
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
+from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposingSpeculator
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
+from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import (
+    MultiModuleMTPSpeculator,
+)
+
+
+class StepSpeculator(ProposingSpeculator):
+    """The head of a drafter that makes one token a pass."""
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        eager = self.speculative_config.enforce_eager
+        mode = CUDAGraphMode.NONE if eager else cudagraph_mode
+        super().init_cudagraph_manager(mode)  # type: ignore[safe-super]
+
+    def sample_draft(
+        self,
+        hidden_states: torch.Tensor,
+        sample_src_positions: torch.Tensor,
+        idx_mapping: torch.Tensor,
+        temperature: torch.Tensor,
+        seeds: torch.Tensor,
+        draft_step: torch.Tensor,
+        draft_logits: DraftLogitsCache | None,
+        spec_step_idx: int = 0,
+        num_steps: int = 1,
+    ) -> torch.Tensor:
+        if self.use_local_argmax_reduction:
+            return self.get_draft_top_tokens(hidden_states, spec_step_idx)
+        logits = self.compute_draft_logits(hidden_states, spec_step_idx)
+        if self.acceptance_estimator is not None:
+            self.acceptance_estimator.predict(
+                logits,
+                idx_mapping,
+                draft_step,
+                self.draft_token_confidence_probs,
+                temperature,
+            )
+        if self.draft_logits is None:
+            return greedy_argmax(logits)
+        return self.draft_logits.sample(
+            logits, idx_mapping, sample_src_positions, draft_step
+        )
+
+
+class BurstMTPSpeculator(StepSpeculator, MTPSpeculator):
+    """One MTP layer, run K times."""
+
+
+class BurstMultiModuleMTPSpeculator(StepSpeculator, MultiModuleMTPSpeculator):
+    """An MTP layer for each draft."""

@@ -1,0 +1,76 @@
+"""The walk in plain PyTorch, for any device. It needs no fp64 unless asked to."""
+
+import torch
+
+from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
+from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
+from vllm.v1.worker.gpu.spec_decode.burst.verify.reference import clean, draft_logits
+from vllm.v1.worker.gpu.spec_decode.burst.walk.inputs import Anchors, Draws, Path
+
+
+def _query(
+    links: Links, row: torch.Tensor, state: torch.Tensor, at: slice
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The query after the token whose table row is `row`, and the next state."""
+    if links.context is None:
+        return row, state
+    mixed = links.context[at].float()
+    for x, weight in ((row, links.from_previous), (state, links.from_state)):
+        if weight is not None:
+            mixed = mixed + x @ weight.float().T
+    if links.kind == LinkKind.RNN:
+        gate, update, out = mixed.chunk(3, 1)
+        return out.tanh(), update.tanh().lerp(state, gate.sigmoid())
+    return row * (mixed.sigmoid() if links.kind == LinkKind.GATED else mixed), state
+
+
+def _draw(
+    scores: torch.Tensor,
+    tokens: torch.Tensor,
+    anchors: Anchors,
+    depth: int,
+    draws: Draws,
+) -> torch.Tensor:
+    """A place in each shortlist. Proposals are listed from the likeliest down."""
+    slots, width = anchors.slots, draws.proposals.tokens.shape[2]
+    x = draft_logits(scores[:, None], slots, draws.settings, width)[:, 0]
+    gumbels = noise.draft_gumbel(
+        draws.settings.seeds[slots, None],
+        anchors.positions[:, None],
+        slots.new_tensor(depth),
+        tokens,
+        draws.fp64,
+    )
+    order = scores.argsort(dim=1, descending=True, stable=True)[:, :width]
+    listed = (tokens.where(x > -torch.inf, -1).int(), x.softmax(1).nan_to_num())
+    real, unused = slots >= 0, (0, width - order.shape[1])
+    for table, values, filler in zip(draws.proposals, listed, (-1, 0), strict=True):
+        rows = torch.nn.functional.pad(values.gather(1, order), unused, value=filler)
+        table[slots[real], depth] = rows[real]
+    return (x + gumbels).argmax(1)
+
+
+def walk(
+    shortlist: Shortlist,
+    links: Links,
+    anchors: Anchors,
+    draws: Draws | None,
+    out: Path,
+) -> None:
+    count, length = len(anchors.slots), out.tokens.shape[1]
+    rows = shortlist.rows.clamp(0, len(links.following) - 1)
+    tokens = rows if shortlist.d2t is None else rows + shortlist.d2t[rows]
+    token = anchors.tokens
+    state = shortlist.logits.new_zeros(count, links.previous.shape[1])
+    for depth in range(length):
+        at = slice(depth, count * length, length)
+        row = links.previous[token.clamp(0, len(links.previous) - 1)].float()
+        query, state = _query(links, row, state, at)
+        bias = (links.following[rows[at]].float() @ query[..., None])[..., 0]
+        out.scores[at] = scores = clean(shortlist.logits[at] + links.scale * bias)
+        if draws is None:
+            place = scores.argmax(1)
+        else:
+            place = _draw(scores, tokens[at], anchors, depth, draws)
+        token = tokens[at].gather(1, place[:, None])[:, 0]
+        out.tokens[:count, depth] = token.where(anchors.slots >= 0, 0)
