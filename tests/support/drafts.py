@@ -6,7 +6,7 @@ A random draft is never accepted, so such engines accept by synthetic rates.
 import torch
 
 from tests.support import relative_error
-from tests.support.engines import ON_GPU, greedy, record
+from tests.support.engines import ON_GPU, counter, generate, greedy, record, replies
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
 SYNTHETIC = dict(rejection_sample_method="synthetic", synthetic_acceptance_length=3.0)
@@ -28,8 +28,8 @@ def score_error(ours, expected):
     return relative_error(*((x - x.nanmean(1, True))[both] for x in (ours, expected)))
 
 
-def check(llm, oracle, run, eager=True, limit=256):
-    outputs, drafted = record(llm, run, eager)
+def check(llm, oracle, run, eager=True, limit=256, script=None):
+    outputs, drafted = record(llm, run, eager, script)
     # At the length limit a block is cut short, and the oracle's is not.
     drafted = [(text, d) for text, d in drafted if d.anchor + len(d.tokens) < limit]
     assert len(drafted) >= 3 * len(outputs)
@@ -43,6 +43,22 @@ def check(llm, oracle, run, eager=True, limit=256):
         gaps = (expected.amax(1) - chosen)[chosen.isfinite()]
         assert (gaps > 4 * TOLERANCE).sum() <= ON_GPU * expected.isinf().any()
     return outputs, [draft for _, draft in drafted]
+
+
+def check_with_rollback(llm, oracle, prompts, tokens=24):
+    """Drafts are accepted up to any depth, and the text and drafts stay right."""
+    script = [oracle.continued(prompt, tokens) for prompt in prompts]
+    counts = ["spec_decode_num_accepted_tokens", "spec_decode_num_draft_tokens"]
+    before = [counter(llm, name) for name in counts]
+    outputs, _ = check(
+        llm, oracle, lambda: generate(llm, prompts, greedy(tokens)), script=script
+    )
+    assert [p + r for p, r in zip(prompts, replies(outputs), strict=True)] == script
+    accepted, drafted = (
+        counter(llm, name) - n for name, n in zip(counts, before, strict=True)
+    )
+    assert len(prompts) * tokens / 3 < accepted < 0.8 * drafted
+    return outputs
 
 
 def staggered(llm, prompts, tokens=20):

@@ -28,6 +28,10 @@ def dflash(draft, drafts=7, **options):
     )
 
 
+def mtp(drafts=3, **options):
+    return dict(method="mtp", num_speculative_tokens=drafts, **options)
+
+
 def dspark(draft, drafts=7, **options):
     return dflash(draft, drafts, **options) | {"method": "dspark"}
 
@@ -85,9 +89,12 @@ def counter(llm, name):
     return sum(m.value for m in llm.get_metrics() if m.name == f"vllm:{name}")
 
 
-def record(llm, run, eager=True):
-    """What `run` returns, and each draft made meanwhile beside its request's text."""
-    llm.collective_rpc("record_drafts", args=(eager,))
+def record(llm, run, eager=True, script=None):
+    """What `run` returns, and each draft made meanwhile beside its request's text.
+
+    Given a `script` of texts, the verifier gets drafts from those in their place.
+    """
+    llm.collective_rpc("record_drafts", args=(eager, script))
     outputs = run()
     texts = {
         o.request_id: [*o.prompt_token_ids, *o.outputs[0].token_ids] for o in outputs

@@ -22,6 +22,13 @@ class Oracle:
         return logits[len(prompt) - 1 : -1].argmax(-1).tolist()
 
     @torch.no_grad()
+    def continued(self, prompt, tokens):
+        text = list(prompt)
+        for _ in range(tokens):
+            text.append(int(self.target(torch.tensor([text])).logits[0, -1].argmax()))
+        return text
+
+    @torch.no_grad()
     def draft_logits(self, text, anchor, depth):
         """[depth, vocabulary] for the tokens after `text[anchor]`, each on its own."""
         hidden = self.draft_hidden(text, anchor, depth)

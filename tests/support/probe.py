@@ -1,5 +1,6 @@
 """A worker extension through which tests look inside an engine, on every rank."""
 
+import random
 from typing import NamedTuple
 
 import torch
@@ -28,14 +29,14 @@ class Probe:
         parts += (getattr(runner.speculator, "model", None),)
         return [type(part).__name__ for part in parts]
 
-    def record_drafts(self, eager):
+    def record_drafts(self, eager, script):
+        self.script = script
         speculator, self.drafted, logits = self.model_runner.speculator, [], []
         shortlists = []
 
-        def compute_logits(hidden):
-            logits.append(
-                type(speculator.model).compute_logits(speculator.model, hidden)
-            )
+        def compute_logits(*args, **named):
+            model = speculator.model
+            logits.append(type(model).compute_logits(model, *args, **named))
             return logits[-1]
 
         def shortlist(hidden):
@@ -45,6 +46,7 @@ class Probe:
             return shortlists[-1]
 
         def propose(batch, *args, **named):
+            logits.clear()
             if eager:
                 named["is_profile"] = True  # Which skips the graph, and nothing else.
             tokens = type(speculator).propose(speculator, batch, *args, **named)
@@ -52,10 +54,11 @@ class Probe:
                 return tokens
             if shortlists:
                 logits.append(spread(shortlists.pop(), speculator))
-            rows = logits.pop().cpu().unflatten(0, tokens.shape) if logits else None
-            anchors = speculator.input_buffers.positions[
-                :: speculator.num_query_per_req
-            ]
+            rows = None
+            if logits:  # MTP has one entry for each depth, and the others one in all.
+                rows = torch.stack(logits, 1).cpu().view(*tokens.shape, -1)
+            ends, rejected = batch.query_start_loc[1:], args[5]
+            anchors = batch.positions[ends[: len(tokens)] - 1 - rejected] + 1
             self.drafted += [
                 Drafted(
                     request,
@@ -66,10 +69,23 @@ class Probe:
                 )
                 for i, request in enumerate(batch.req_ids)
             ]
-            return tokens
+            return self.steered(batch, anchors, tokens) if self.script else tokens
 
         speculator.model.compute_logits, speculator.propose = compute_logits, propose
         speculator.model.shortlist = shortlist
+
+    def steered(self, batch, anchors, tokens):
+        """Drafts from the script, of which a varying number are right."""
+        known, tokens = self.model_runner.req_states.all_token_ids.gpu, tokens.clone()
+        for row, slot, anchor in zip(
+            tokens, batch.idx_mapping, anchors.tolist(), strict=True
+        ):
+            past = known[slot, : anchor + 1].tolist()
+            text = next((t for t in self.script if t[: anchor + 1] == past), [])
+            right = random.Random(anchor).randint(0, len(row))
+            for depth, token in enumerate(text[anchor + 1 :][: len(row)]):
+                row[depth] = token ^ (depth == right)
+        return tokens
 
     def forbid_synchronization(self):
         """From now on, drafting or verifying raises if the host waits for the GPU."""

@@ -13,6 +13,12 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
+FP8_CACHES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
 
 @dataclass
 class Sequence:
@@ -59,6 +65,11 @@ class PortableAttentionBuilder(AttentionMetadataBuilder[list[Sequence]]):
         ]
 
 
+def _scales(layer: Any) -> tuple[float, float]:
+    """What an FP8 cache's keys and values are multiplied by."""
+    return layer._k_scale_float, layer._v_scale_float  # noqa: SLF001
+
+
 class PortableAttentionImpl(AttentionImpl[Any]):
     """The cache is [pages, KV heads, page size, key and value]."""
 
@@ -78,24 +89,27 @@ class PortableAttentionImpl(AttentionImpl[Any]):
     ):
         if alibi_slopes is not None or attn_type != AttentionType.DECODER:
             raise NotImplementedError("ALiBi and encoder attention need a GPU.")
-        if kv_cache_dtype not in ("auto", "float16", "bfloat16"):
+        if kv_cache_dtype not in ("auto", "float16", "bfloat16", *FP8_CACHES):
             raise NotImplementedError(f"kv_cache_dtype={kv_cache_dtype} needs a GPU.")
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
-        self.head_size, self.scale, self.kv_cache_dtype = (
-            head_size,
-            scale,
-            kv_cache_dtype,
-        )
+        self.head_size, self.scale = head_size, scale
+        self.kv_cache_dtype, self.fp8 = kv_cache_dtype, FP8_CACHES.get(kv_cache_dtype)
         self.window, self.cap, self.sinks = sliding_window, logits_soft_cap, sinks
 
     def do_kv_cache_update(
         self,
-        layer: torch.nn.Module,
+        layer: Any,
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
+        if self.fp8:
+            limit = torch.finfo(self.fp8).max
+            key, value = (
+                (x / scale).clamp(-limit, limit).to(self.fp8).view(kv_cache.dtype)
+                for x, scale in zip((key, value), _scales(layer), strict=True)
+            )
         entries = torch.cat((key, value), -1)[: len(slot_mapping)].to(kv_cache.dtype)
         if slot_mapping.min() < 0:
             entries, slot_mapping = (
@@ -122,7 +136,11 @@ class PortableAttentionImpl(AttentionImpl[Any]):
             bias = sequence.bias(self.window, query.dtype)
             cached = kv_cache[sequence.pages].transpose(0, 1).flatten(1, 2)
             in_view = cached[None, :, sequence.length - bias.shape[1] : sequence.length]
-            k, v = in_view.to(query.dtype).tensor_split([self.head_size], -1)
+            stored = in_view.view(self.fp8 or in_view.dtype)
+            k, v = stored.to(query.dtype).tensor_split([self.head_size], -1)
+            if self.fp8:
+                key_scale, value_scale = _scales(layer)
+                k, v = k * key_scale, v * value_scale
             q = query[None, sequence.rows].transpose(1, 2)
             output[sequence.rows] = self._attend(q, k, v, bias)[0].transpose(0, 1)
         return output
@@ -174,3 +192,11 @@ class PortableAttention(AttentionBackend):
     @classmethod
     def supports_sink(cls) -> bool:
         return True
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return True
+
+    @classmethod
+    def set_head_size_v(cls, head_size_v: int) -> None:
+        """MiMo announces it, but the cache's shape already tells."""

@@ -1,4 +1,4 @@
-"""The two compiled ops that stock's drafters call with no PyTorch fallback."""
+"""The compiled ops that the base calls with no PyTorch fallback."""
 
 import torch
 
@@ -32,3 +32,46 @@ def rotary_embedding(
     for tensor, result in zip((query, key), turned, strict=True):
         if tensor is not None and result is not None:
             tensor.copy_(result)
+
+
+def _route(
+    scores: torch.Tensor,
+    bias: torch.Tensor | None,
+    renormalize: bool,
+    weights: torch.Tensor,
+    experts: torch.Tensor,
+) -> None:
+    """The bias has a say in which experts are chosen, but not in their weights."""
+    chosen = (scores if bias is None else scores + bias).topk(experts.shape[1]).indices
+    experts.copy_(chosen)
+    weights.copy_(scores.gather(1, chosen))
+    if renormalize:
+        weights /= weights.sum(1, keepdim=True)
+
+
+@torch.library.custom_op("_moe_C::topk_softmax", mutates_args=["weights", "experts"])
+def topk_softmax(
+    weights: torch.Tensor,
+    experts: torch.Tensor,
+    sources: torch.Tensor,
+    logits: torch.Tensor,
+    renormalize: bool,
+    bias: torch.Tensor | None,
+    is_padding: torch.Tensor | None,
+) -> None:
+    _route(logits.float().softmax(1), bias, renormalize, weights, experts)
+
+
+@torch.library.custom_op("_moe_C::topk_sigmoid", mutates_args=["weights", "experts"])
+def topk_sigmoid(
+    weights: torch.Tensor,
+    experts: torch.Tensor,
+    sources: torch.Tensor,
+    logits: torch.Tensor,
+    renormalize: bool,
+    bias: torch.Tensor | None,
+    scale: float,
+    is_padding: torch.Tensor | None,
+) -> None:
+    _route(logits.float().sigmoid(), bias, renormalize, weights, experts)
+    weights *= scale

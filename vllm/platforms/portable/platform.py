@@ -22,6 +22,7 @@ class PortablePlatform(Platform):
     device_name = device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
+    simple_compile_backend = "eager"  # There may be no C++ compiler.
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

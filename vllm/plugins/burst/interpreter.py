@@ -10,6 +10,7 @@ from triton import next_power_of_2
 from triton.runtime import JITFunction, interpreter
 
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.triton_utils import tl, tldevice
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -20,6 +21,9 @@ BLOCKED_KERNELS = (
     "vllm.v1.worker.gpu.sample.gumbel._gumbel_sample_kernel",
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils._resample_kernel",
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils._compute_local_logits_stats_kernel",
+)
+CONV_PREFILL = (
+    "vllm.model_executor.layers.mamba.ops.causal_conv1d._causal_conv1d_fwd_kernel"
 )
 NEUTRAL_RESULTS = {
     "local_max_ptr": -torch.inf,
@@ -43,6 +47,20 @@ class WholeRows:
                         named[name].fill_(neutral)
             named["BLOCK_SIZE"] = next_power_of_2(named["vocab_size"])
             self.blocked[grid[0], 1](**named)
+
+        return launch
+
+
+class GridFirst:
+    """Runs a kernel whose grid function writes to the arguments that it is shown."""
+
+    def __init__(self, kernel: Any):
+        self.inner, self.arg_names = kernel, kernel.arg_names
+
+    def __getitem__(self, grid: Callable[[Any], Any]) -> Callable[..., None]:
+        def launch(*args: Any, **named: Any) -> None:
+            named.update(zip(self.arg_names, args, strict=False))
+            self.inner[grid(named.copy())](**named)
 
         return launch
 
@@ -90,7 +108,10 @@ def install() -> None:
     overrides: dict[str, Any] = {
         name: WholeRows(resolve_obj_by_qualname(name)) for name in BLOCKED_KERNELS
     }
+    overrides[CONV_PREFILL] = GridFirst(resolve_obj_by_qualname(CONV_PREFILL))
     register_kernels(overrides)
+    # This name was bound to the compiler's function as its module was imported.
+    fused_recurrent.exp = lambda value: tl.exp(value)
     # The interpreter has no libdevice, and stock's resampling calls this from it.
     tldevice.log1p = lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype)
     # The base's top-k kernel does not run interpreted, but it has a PyTorch path.

@@ -7,17 +7,34 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
+from vllm.platforms.portable import delta_net, experts, linear  # noqa: F401
 from vllm.plugins.burst import interpreter
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
 DEFAULT_CACHE_BYTES = 1 << 30
 
 
+def replace_gpu_only_parts() -> None:
+    """Those that have no hook. The others register as their modules are imported."""
+    vars(qwen_gdn_linear_attn).update(
+        gather_initial_states=delta_net.read_states,
+        scatter_states=delta_net.write_states,
+    )
+    # MiMo asks for this backend by name, when its values are narrower than its keys.
+    register_backend(
+        AttentionBackendEnum.TRITON_ATTN_DIFFKV,
+        "vllm.platforms.portable.attention.PortableAttention",
+    )
+
+
 class PortableWorker(Worker):
     def init_device(self) -> None:
         interpreter.install()
+        replace_gpu_only_parts()
         self.threads = torch.get_num_threads()
         self.device = torch.device("cpu")
         init_worker_distributed_environment(

@@ -1,0 +1,49 @@
+"""Mixture-of-experts layers in PyTorch, for unquantized SiLU experts."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import linear, silu
+
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+
+
+@UnquantizedFusedMoEMethod.register_oot
+class PortableExperts(UnquantizedFusedMoEMethod):
+    @property
+    def is_monolithic(self) -> bool:
+        return False
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        plain = layer.activation == MoEActivation.SILU and not (
+            self.moe.has_bias
+            or layer.apply_router_weight_on_input
+            or layer.expert_map is not None
+            or getattr(layer, "swiglu_limit", None)
+        )
+        if not plain:
+            raise NotImplementedError(
+                "Without a GPU, experts must be plain SiLU ones, with no bias, clamp "
+                "or expert parallelism."
+            )
+
+    def forward_native(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """The base's runner adds the shared experts."""
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in topk_ids[topk_ids >= 0].unique():
+            tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
+            gate, up = linear(x[tokens], layer.w13_weight[expert]).chunk(2, 1)
+            result = linear(silu(gate) * up, layer.w2_weight[expert])
+            total.index_add_(0, tokens, result * topk_weights[tokens, choices, None])
+        return total.to(x.dtype)
