@@ -78,6 +78,7 @@ def test_a_missing_mask_token_is_named(describe):
             {"dflash_config": {"mask_token_id": 999, "target_layer_ids": [0]}},
             "mask_token_id 999 is outside its vocabulary of 512",
         ),
+        ({"vocab_size": 1024}, "vocab_size is 1024, but the target's is 512"),
     ],
 )
 def test_a_draft_for_another_target_is_refused_before_any_weight_is_read(

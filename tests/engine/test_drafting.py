@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import relative_error, tiny
+from tests.support import tiny
 from tests.support.drafts import SYNTHETIC, WINDOWED, check, staggered
 from tests.support.engines import (
     counter,
@@ -11,7 +11,6 @@ from tests.support.engines import (
     engine,
     generate,
     greedy,
-    record,
 )
 from tests.support.oracle import Oracle
 
@@ -109,15 +108,3 @@ def test_compiled_graphs_draft_like_eager(target, tmp_path, changes):
         for eager in (False, True):
             _, drafts = check(llm, oracle, lambda: staggered(llm, prompts, 64), eager)
             assert all((draft.logits is not None) == eager for draft in drafts)
-
-
-@pytest.mark.gpu
-def test_an_fp8_cache_changes_the_drafts_only_by_its_rounding(target, draft):
-    oracle, prompts = Oracle(target, draft), tiny.prompts(40, 7)
-    with tiny_engine(target, draft, dtype="bfloat16", kv_cache_dtype="fp8") as llm:
-        _, drafted = record(llm, lambda: generate(llm, prompts, greedy(24)))
-    errors = [
-        relative_error(d.logits, oracle.draft_logits(text, d.anchor, 7))
-        for text, d in drafted
-    ]
-    assert sum(errors) / len(errors) < 0.25

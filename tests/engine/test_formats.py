@@ -16,7 +16,9 @@ from tests.support.engines import (
     generate,
     greedy,
     record,
+    replies,
 )
+from vllm import SamplingParams
 
 
 def speculators_format(folder, config, tensors):
@@ -84,3 +86,14 @@ def test_drafts_equal_stocks(target, tmp_path, convert):
         assert torch.equal(a.logits.isfinite(), b.logits.isfinite())
         finite = (draft.logits.nan_to_num(neginf=0) for draft in (a, b))
         assert relative_error(*finite) < (2e-2 if ON_GPU else 1e-4)
+
+
+def test_the_target_keeps_the_tokens_that_the_draft_lacks(target, tmp_path):
+    """MiMo's draft has 512 fewer than its target."""
+    options = {"mask_token_id": 0, "target_layer_ids": [0, 2]}
+    draft = tiny.save_draft(tmp_path, vocab_size=tiny.VOCAB - 16, dflash_config=options)
+    spec, beyond = dflash(draft, draft_sample_method="probabilistic"), range(500, 504)
+    params = SamplingParams(max_tokens=24, logit_bias=dict.fromkeys(beyond, 30), seed=0)
+    with engine(target, spec, skip_tokenizer_init=True) as llm:
+        [reply] = replies(generate(llm, [[1, 2, 510]], params))
+    assert len(reply) == 24 and len(set(reply)) > 1 and set(reply) <= set(beyond)

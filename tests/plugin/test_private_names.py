@@ -7,14 +7,18 @@ import torch
 from triton.runtime import interpreter as triton_interpreter
 
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.attention import attention
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.plugins.burst import interpreter
 from vllm.plugins.burst.sampler import BurstRejectionSampler
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils, speculator_config
+from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu_worker import Worker
 
 
@@ -30,6 +34,14 @@ def parameters(function):
         (Sampler, "may_mask = self.sampling_states.masks_logits("),
         (Worker, "self._init_workspace_and_model_runner()"),
         (Worker, "self._maybe_get_memory_pool_context("),
+        (speculator_config, "_CONFIG_BY_TARGET_MODEL_TYPE.get("),
+        (DSparkSpeculator, "self._sample_sequential(num_reqs, head_hidden)"),
+        (DSparkSpeculator, "self._try_enable_sharded_sequential_sampling()"),
+        (DraftModelSpeculator, "def _maybe_predict_acceptance("),
+        (attention, "layer._k_scale_float = "),
+        (attention, "layer._v_scale_float = "),
+        (qwen_gdn_linear_attn, "= gather_initial_states("),
+        (qwen_gdn_linear_attn, "scatter_states(ssm_state"),
         (topk_topp_sampler, "HAS_TRITON"),
         (layer_utils, "return default_unquantized_gemm"),
         (triton_interpreter, "_patch_lang(self.fn)"),

@@ -5,7 +5,7 @@ A random draft is never accepted, so such engines accept by synthetic rates.
 
 import torch
 
-from tests.support import relative_error
+from tests.support import relative_error, tiny
 from tests.support.engines import ON_GPU, counter, generate, greedy, record, replies
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
@@ -43,6 +43,16 @@ def check(llm, oracle, run, eager=True, limit=256, script=None):
         gaps = (expected.amax(1) - chosen)[chosen.isfinite()]
         assert (gaps > 4 * TOLERANCE).sum() <= ON_GPU * expected.isinf().any()
     return outputs, [draft for _, draft in drafted]
+
+
+def mean_error(llm, oracle):
+    """Of the draft's scores, for engines that round too coarsely for `check`."""
+    _, drafted = record(llm, lambda: generate(llm, tiny.prompts(40, 7), greedy(10)))
+    errors = [
+        relative_error(d.logits, oracle.draft_scores(text, d.anchor, d.tokens))
+        for text, d in drafted
+    ]
+    return sum(errors) / len(errors)
 
 
 def check_with_rollback(llm, oracle, prompts, tokens=24):

@@ -49,9 +49,10 @@ def engine(target, spec=None, expect=OURS, burst="1", **options):
         compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         kernel_config={"enable_jit_warmup": False},
     )
-    with patch.dict(os.environ, VLLM_BURST=burst):
-        llm = LLM(target, speculative_config=spec, **defaults | options)
+    llm = None
     try:
+        with patch.dict(os.environ, VLLM_BURST=burst):
+            llm = LLM(target, speculative_config=spec, **defaults | options)
         # Only the last stage of a pipeline drafts.
         last_stage = llm.collective_rpc("live_classes")[
             -options.get("tensor_parallel_size", 1) :
@@ -59,7 +60,8 @@ def engine(target, spec=None, expect=OURS, burst="1", **options):
         assert all(live == expect for live in last_stage)
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        if llm is not None:
+            llm.llm_engine.engine_core.shutdown()
         del llm
         gc.collect()
         cleanup_dist_env_and_memory()
@@ -68,6 +70,7 @@ def engine(target, spec=None, expect=OURS, burst="1", **options):
 def configure(target, folder, drafts=3, method="dflash", spec=None, **options):
     """As far as an engine gets before it touches a device."""
     spec = dflash(folder, drafts, **spec or {}) | {"method": method}
+    spec = {key: value for key, value in spec.items() if value is not None}
     arguments = EngineArgs(target, speculative_config=spec, **options)
     return arguments.create_engine_config().speculative_config
 

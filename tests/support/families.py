@@ -1,6 +1,7 @@
 """Tiny random targets of the families with hybrid caches, experts or MTP layers."""
 
 import copy
+import shutil
 
 import torch
 import transformers as hf
@@ -65,6 +66,9 @@ class Family:
     def published(self, tensors):
         return tensors
 
+    def served_folder(self):
+        return self.folder
+
     def continued(self, prompt, tokens):
         return self.oracle.continued(prompt, tokens)
 
@@ -115,7 +119,11 @@ class Qwen(QwenMoe):
 
     def whole_model(self):
         vision = dict(
-            depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64
+            depth=1,
+            hidden_size=32,
+            intermediate_size=32,
+            num_heads=2,
+            out_hidden_size=64,
         )
         config = hf.Qwen3_5Config(text_config=QWEN, vision_config=vision)
         return hf.Qwen3_5ForConditionalGeneration(config)
@@ -137,7 +145,9 @@ class MiMo(Family):
     }
 
     def whole_model(self):
-        shape = dict(SHAPE, head_dim=48, v_head_dim=32, num_key_value_heads=1, **EXPERTS)
+        shape = dict(
+            SHAPE, head_dim=48, v_head_dim=32, num_key_value_heads=1, **EXPERTS
+        )
         config = hf.MiMoV2FlashConfig(
             **shape,
             n_routed_experts=4,
@@ -146,8 +156,7 @@ class MiMo(Family):
         )
         return hf.MiMoV2FlashForCausalLM(config)
 
-    @property
-    def engine_options(self):
+    def served_folder(self):
         """The base reads Xiaomi's spelling of the config."""
         xiaomi = dict(
             hybrid_layer_pattern=[0, 1, 1, 0],
@@ -163,7 +172,9 @@ class MiMo(Family):
             sliding_window_size=self.window,
             add_swa_attention_sink_bias=True,
         )
-        return {"hf_overrides": xiaomi}
+        config = str(shutil.copytree(self.folder, f"{self.folder}-served"))
+        tiny.edit(config, xiaomi)
+        return config
 
 
 class DeepSeek(Family):

@@ -12,6 +12,7 @@ class Drafted(NamedTuple):
     tokens: list[int]
     logits: torch.Tensor | None  # None after a CUDA graph
     confidences: torch.Tensor
+    proposals: list[torch.Tensor]  # Tokens and probabilities, of our sampled drafts
 
 
 def spread(shortlist, speculator):
@@ -28,6 +29,10 @@ class Probe:
         parts = (runner.speculator, runner.rejection_sampler)
         parts += (getattr(runner.speculator, "model", None),)
         return [type(part).__name__ for part in parts]
+
+    def draft_cache_dtypes(self):
+        attentions = self.model_runner.speculator.model.model.attentions
+        return {attention.attn.kv_cache.dtype for attention in attentions}
 
     def record_drafts(self, eager, script):
         self.script = script
@@ -57,6 +62,7 @@ class Probe:
             rows = None
             if logits:  # MTP has one entry for each depth, and the others one in all.
                 rows = torch.stack(logits, 1).cpu().view(*tokens.shape, -1)
+            kept = getattr(speculator.draft_logits, "proposals", ())
             ends, rejected = batch.query_start_loc[1:], args[5]
             anchors = batch.positions[ends[: len(tokens)] - 1 - rejected] + 1
             self.drafted += [
@@ -66,6 +72,10 @@ class Probe:
                     tokens[i].tolist(),
                     None if rows is None else rows[i],
                     speculator.draft_token_confidence_probs[i].clone(),
+                    [
+                        table[batch.idx_mapping[i]].to("cpu", copy=True)
+                        for table in kept
+                    ],
                 )
                 for i, request in enumerate(batch.req_ids)
             ]

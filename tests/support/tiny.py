@@ -39,9 +39,10 @@ def save(model, folder):
     return str(folder)
 
 
-def save_target(folder):
+def save_target(folder, **changes):
     torch.manual_seed(0)
-    return save(Qwen3ForCausalLM(Qwen3Config(**SHAPE, num_hidden_layers=DEPTH)), folder)
+    config = Qwen3Config(**SHAPE | changes, num_hidden_layers=DEPTH)
+    return save(Qwen3ForCausalLM(config), folder)
 
 
 def save_draft(folder, model=DFlashDraftModel, **changes):

@@ -10,7 +10,9 @@ from tests.verifier.cases import (
     random_seeds,
     settings_of,
 )
+from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
 from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule, sample_drafts, verify
+from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors, Draws, Path, walk
 
 VOCAB, LENGTH, DRAFTS = 4, 4, 2
 TRIALS = 60_000
@@ -41,6 +43,10 @@ class TableModel:
             texts = extend(texts[:, None], torch.arange(VOCAB, device=DEVICE)).flatten()
         return chances
 
+    def sample(self, guess, texts, slots, anchors, draws):
+        rows = guess.flatten(0, 1)
+        return sample_drafts(rows, slots, anchors, *draws).view(-1, DRAFTS)
+
     def generate(self, sampling, method, fp64=False, tamper=None, trials=TRIALS):
         """Each trial's output as an index into `exact`, and its first step's length."""
         slots = torch.arange(trials, device=DEVICE)
@@ -55,9 +61,8 @@ class TableModel:
             guess, anchors = self.draft[text[active]], size[active] + 11
             drafts = guess.argmax(-1)
             if proposals is not None:
-                drafts = sample_drafts(
-                    guess.flatten(0, 1), active, anchors, settings, proposals, fp64
-                ).view(-1, DRAFTS)
+                draws = Draws(settings, proposals, fp64)
+                drafts = self.sample(guess, text[active], active, anchors, draws)
             if tamper:
                 tamper(proposals)
             seen = [text[active]]
@@ -79,6 +84,30 @@ class TableModel:
                 output[who] = output[who] * VOCAB + tokens
                 size[who] += 1
         return output, steps[0]
+
+
+class SteppingModel(TableModel):
+    """Drafts like MTP: one pass for each, a position later, given those before it."""
+
+    def sample(self, guess, texts, slots, anchors, draws):
+        drafts = []
+        for depth in torch.arange(DRAFTS, device=DEVICE):
+            rows = self.draft[texts, 0]
+            drafts.append(sample_drafts(rows, slots, anchors + depth, *draws, depth))
+            texts = extend(texts, drafts[-1])
+        return torch.stack(drafts, 1)
+
+
+class WalkingModel(TableModel):
+    """Drafts like DSpark: among all tokens but one, each linked to the one before."""
+
+    def sample(self, guess, texts, slots, anchors, draws):
+        logits, rows = guess.flatten(0, 1).topk(VOCAB - 1)
+        links = Links(LinkKind.VANILLA, self.target[:VOCAB], self.target[-VOCAB:] / 2)
+        out = Path(rows.new_empty(len(slots), DRAFTS), torch.empty_like(logits))
+        start = Anchors(texts % (VOCAB + 1) - 1, anchors, slots)
+        walk(Shortlist(rows, logits), links, start, draws, out)
+        return out.tokens
 
 
 def extend(text, token):

@@ -15,7 +15,7 @@ from tests.verifier.cases import (
     random_seeds,
     settings_of,
 )
-from tests.verifier.harness import TableModel, p_value
+from tests.verifier.harness import SteppingModel, TableModel, WalkingModel, p_value
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.burst import verify as verifier
 from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule, noise, reference
@@ -34,6 +34,17 @@ def fit(sampling, method, **options):
 @pytest.mark.parametrize("name", [name for name in SAMPLINGS if name != "greedy"])
 def test_joint_distribution_equals_enumeration(name, method):
     assert fit(SAMPLINGS[name], method) > PLAUSIBLE
+
+
+@pytest.mark.parametrize("method", METHODS[1:])
+@pytest.mark.parametrize(
+    "sampling", [Sampling(), Sampling(top_p=0.8)], ids=["", "top-p"]
+)
+@pytest.mark.parametrize("kind", [SteppingModel, WalkingModel])
+def test_drafts_that_depend_on_each_other(kind, sampling, method):
+    table = kind(seed=0)
+    outputs, _ = table.generate(sampling, method)
+    assert p_value(outputs, table.exact(sampling)) > PLAUSIBLE
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -191,6 +191,24 @@ def test_padding_requests_leave_the_proposals_alone():
     torch.testing.assert_close(proposals.probs[1].sum(-1).cpu(), torch.ones(3))
 
 
+@pytest.mark.parametrize("path", [launch, reference], ids=["kernel", "reference"])
+def test_drafts_drawn_a_depth_at_a_time_equal_a_whole_blocks(path):
+    samplings, length = EVERY_KIND[:4], 3
+    settings = settings_of(samplings, random_seeds(4, 0))
+    logits, slots = (
+        peaked_logits(4, length, 300, seed=0),
+        tensor([2, 0, 3, 1], torch.int32),
+    )
+    whole, stepwise = (empty_proposals(4, length) for _ in range(2))
+    given = slots, slots.long() + 9, settings
+    expected = reference.sample_drafts(logits.flatten(0, 1), *given, whole, False)
+    for depth in torch.arange(length, device=DEVICE):
+        drafts = path.sample_drafts(logits[:, depth], *given, stepwise, False, depth)
+        assert torch.equal(drafts, expected.view(4, length)[:, depth])
+    assert torch.equal(stepwise.tokens, whole.tokens)
+    torch.testing.assert_close(stepwise.probs, whole.probs, atol=1e-6, rtol=1e-4)
+
+
 def test_a_greedy_batch_launches_no_sampling_or_block_kernel(monkeypatch):
     for module, names in (
         (launch.scan, ["draw_kernel", "resample_kernel"]),

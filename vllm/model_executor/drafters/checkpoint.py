@@ -31,6 +31,8 @@ UNUSED = re.compile(r"^(t2d|mask_embedding|verifier_.*)$|rotary_emb\.")
 QUANTIZABLE = re.compile(
     r"(fc|lm_head|layers\..*(_proj|_projection|\.attn)|markov_head\.markov_w2)\.\w+"
 )
+NARROW = ("F8_E4M3", "U8", "I8")
+SCALE = re.compile(r"\.(?!input)\w*scale\w*$")
 PACKED_WEIGHT = re.compile(r"\.(weight_packed|qweight)$")
 
 
@@ -173,7 +175,7 @@ def check_folder(folder: Path, draft: DraftDescription) -> None:
     files = filter_duplicate_safetensors_files(
         files, str(folder), SAFE_WEIGHTS_INDEX_NAME
     )
-    outlines = []
+    outlines, narrow = [], []
     for path in files:
         try:
             with safe_open(path, "pt") as file:
@@ -181,6 +183,7 @@ def check_folder(folder: Path, draft: DraftDescription) -> None:
                     name: file.get_slice(name).get_shape()
                     for name in file.offset_keys()
                 }
+                narrow += [n for n in shapes if file.get_slice(n).get_dtype() in NARROW]
                 if draft.reduces_vocabulary and "d2t" in shapes:
                     check_offsets(file.get_tensor("d2t"), draft)
         except SafetensorError as error:
@@ -190,6 +193,15 @@ def check_folder(folder: Path, draft: DraftDescription) -> None:
         outlines += [(n, torch.empty(s, device="meta")) for n, s in shapes.items()]
     if files:
         check_complete({name for name, _ in read_tensors(outlines, draft)}, draft)
+    if draft.is_quantized:
+        _check_scaled(narrow, [name for name, _ in outlines])
+
+
+def _check_scaled(narrow: list[str], names: list[str]) -> None:
+    """Each weight of a byte or less needs a scale. Which ones, its layer knows."""
+    scaled = {name.rpartition(".")[0] for name in names if SCALE.search(name)}
+    modules = {name.rpartition(".")[0] for name in narrow if QUANTIZABLE.match(name)}
+    refuse_missing(f"the scale of {module}" for module in modules - scaled)
 
 
 def read_mask_embedding(

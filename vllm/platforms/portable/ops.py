@@ -75,3 +75,12 @@ def topk_sigmoid(
 ) -> None:
     _route(logits.float().sigmoid(), bias, renormalize, weights, experts)
     weights *= scale
+
+
+@torch.library.custom_op("_C::static_scaled_fp8_quant", mutates_args=["out"])
+def static_scaled_fp8_quant(
+    out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, group: list[int] | None
+) -> None:
+    """For one scale, or one for each row."""
+    limit = torch.finfo(out.dtype).max
+    out[: len(x)] = (x.float() / scale.view(-1, 1)).clamp(-limit, limit).to(out.dtype)
