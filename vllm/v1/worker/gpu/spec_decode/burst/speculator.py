@@ -37,7 +37,7 @@ logger = init_logger(__name__)
 
 
 class BlockSpeculator(ProposingSpeculator):
-    """Serves DFlash. Another block drafter overrides `choose_tokens`."""
+    """Serves DFlash. A drafter with another head overrides `choose_tokens`."""
 
     model: DFlashDrafter
 
