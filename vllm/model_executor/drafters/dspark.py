@@ -48,6 +48,7 @@ class MarkovHead(nn.Module):
     def forward(self, hidden: torch.Tensor) -> Links:
         """Works out for all positions at once what no draft has a part in."""
         table = self.markov_w2.weight if self.widened is None else self.widened
+        assert isinstance(table, torch.Tensor)
         following = table[: self.markov_w2.org_vocab_size]
         links = Links(self.kind, self.markov_w1.weight, following, scale=self.scale)
         size, from_state = hidden.shape[1], None

@@ -1,5 +1,7 @@
 """The DSpark inside DeepSeek-V4: the base's layers and cache, under our walk."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -13,6 +15,8 @@ from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 
 
 class EmbeddedDSparkSpeculator(ProposingSpeculator, DSparkSpeculator):
+    model: Any
+
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
         size = min(markov_shortlist(self.draft_model_config.hf_config), self.vocab_size)
@@ -43,7 +47,7 @@ class EmbeddedDSparkSpeculator(ProposingSpeculator, DSparkSpeculator):
             Shortlist(best, logits.float()),
             Links(LinkKind.VANILLA, head.markov_w1.weight, head.markov_w2.weight),
             anchors,
-            self.draft_logits and self.draft_logits.draws,
+            self.draft_logits.draws if self.draft_logits else None,
             self.path,
         )
         self._maybe_predict_acceptance(

@@ -43,7 +43,7 @@ class WalkSpeculator(BlockSpeculator):
                 self.model.shortlist(hidden),
                 self.model.compute_links(hidden),
                 Anchors(first, anchors, slots),
-                self.draft_logits and self.draft_logits.draws,
+                self.draft_logits.draws if self.draft_logits else None,
                 self.path,
             )
             tokens = self.path.tokens[:count]
