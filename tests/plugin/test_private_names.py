@@ -11,6 +11,7 @@ from vllm.model_executor.layers.attention import attention
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.plugins.burst import interpreter
 from vllm.plugins.burst.sampler import BurstRejectionSampler
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.sample import gumbel
@@ -32,6 +33,7 @@ def parameters(function):
         (model_runner, "self.rejection_sampler = RejectionSampler("),
         (RejectionSampler, "= self._verify("),
         (Sampler, "may_mask = self.sampling_states.masks_logits("),
+        (Scheduler, "= self.make_spec_decoding_stats("),
         (Worker, "self._init_workspace_and_model_runner()"),
         (Worker, "self._maybe_get_memory_pool_context("),
         (speculator_config, "_CONFIG_BY_TARGET_MODEL_TYPE.get("),

@@ -59,7 +59,7 @@ def register() -> None:
         return
 
     from vllm import ModelRegistry, envs
-    from vllm.plugins.burst import preflight
+    from vllm.plugins.burst import collapse, preflight
     from vllm.v1.worker.gpu.spec_decode import speculator_config
 
     is_enabled()  # Refuse a bad value at start-up.
@@ -73,6 +73,7 @@ def register() -> None:
         )
         by_target.update(dict.fromkeys(model_types, f"{__name__}.config.{config}"))
     preflight.install()
+    collapse.install()
 
 
 def choose_platform() -> str | None:
