@@ -10,7 +10,11 @@ from benchmarks.engine_process import EngineProcess
 from benchmarks.report import Report
 from vllm import SamplingParams
 from vllm.entrypoints.burst.counters import read_counters
-from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS, SHIPPED_TARGET
+from vllm.model_executor.drafters.shipped import (
+    SHIPPED_DRAFTS,
+    SHIPPED_TARGET,
+    shipped_config,
+)
 
 # Temperature, `draft_sample_method` and `rejection_sample_method`.
 SETUPS = {
@@ -60,6 +64,22 @@ def count_tokens(llm, prompts, temperature, max_tokens):
     return totals
 
 
+def start(ours, target, spec, drafter="dflash", **options):
+    return EngineProcess(
+        ours,
+        target,
+        drafter,
+        speculative_config=spec,
+        max_model_len=4096,
+        max_num_seqs=128,
+        kv_cache_memory_bytes=3 << 30,
+        disable_log_stats=False,
+        kernel_config=dict(enable_jit_warmup=False),
+        compilation_config=dict(mode=0, cudagraph_mode="FULL_DECODE_ONLY"),
+        **options,
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
@@ -69,28 +89,13 @@ def main():
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     args = parser.parse_args()
-    prompts, engines = read_prompts(args.gsm8k, args.spec_bench), defaultdict(list)
+    prompts, engines = read_prompts(args.gsm8k, args.spec_bench), {}
     for name in args.setups:
         _, drafts, method = SETUPS[name]
-        for ours in (False, True):
-            engine = EngineProcess(
-                ours,
-                args.target,
-                speculative_config=dict(
-                    method="dflash",
-                    model=args.draft,
-                    num_speculative_tokens=7,
-                    draft_sample_method=drafts,
-                    rejection_sample_method=method,
-                ),
-                max_model_len=4096,
-                max_num_seqs=128,
-                kv_cache_memory_bytes=3 << 30,
-                disable_log_stats=False,
-                kernel_config=dict(enable_jit_warmup=False),
-                compilation_config=dict(mode=0, cudagraph_mode="FULL_DECODE_ONLY"),
-            )
-            engines[name].append(engine)
+        spec = shipped_config("dflash") | dict(
+            model=args.draft, draft_sample_method=drafts, rejection_sample_method=method
+        )
+        engines[name] = [start(ours, args.target, spec) for ours in (False, True)]
     for name, pair in engines.items():
         for engine in pair:
             engine.submit(count_tokens, prompts, SETUPS[name][0], args.max_tokens)

@@ -5,9 +5,14 @@ import os
 
 from vllm import LLM
 
-LIVE = {
-    False: ("DFlashSpeculator", "RejectionSampler"),
-    True: ("BlockSpeculator", "BurstRejectionSampler"),
+# The classes that must be live: stock's, and then ours.
+VERIFIERS = "RejectionSampler", "BurstRejectionSampler"
+SPECULATORS = {
+    "dflash": ("DFlashSpeculator", "BlockSpeculator"),
+    "dflash2": ("DFlash2Speculator", "WalkSpeculator"),
+    "dspark": ("DSparkSpeculator", "WalkSpeculator"),
+    "embedded dspark": ("DSparkSpeculator", "EmbeddedDSparkSpeculator"),
+    "mtp": ("MTPSpeculator", "BurstMTPSpeculator"),
 }
 
 
@@ -15,13 +20,13 @@ def runner_of(llm):
     return llm.llm_engine.model_executor.driver_worker.worker.model_runner
 
 
-def _serve(pipe, ours, target, options):
+def _serve(pipe, ours, target, drafter, options):
     os.environ.update(VLLM_BURST=str(int(ours)), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     # The cache has a fixed size, so an engine need not find most of the card free.
     llm = LLM(target, gpu_memory_utilization=0.05, **options)
     runner = runner_of(llm)
     live = type(runner.speculator).__name__, type(runner.rejection_sampler).__name__
-    assert live == LIVE[ours], live
+    assert live == (SPECULATORS[drafter][ours], VERIFIERS[ours]), live
     while True:
         try:
             function, args = pipe.recv()
@@ -31,11 +36,16 @@ def _serve(pipe, ours, target, options):
 
 
 class EngineProcess:
-    def __init__(self, ours, target, **options):
+    def __init__(self, ours, target, drafter="dflash", **options):
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        arguments = theirs, ours, target, options
-        context.Process(target=_serve, args=arguments, daemon=True).start()
+        arguments = theirs, ours, target, drafter, options
+        self.process = context.Process(target=_serve, args=arguments, daemon=True)
+        self.process.start()
+
+    def close(self):
+        self.process.terminate()
+        self.process.join()
 
     def submit(self, function, *args):
         """Start `function(llm, *args)` there."""

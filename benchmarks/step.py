@@ -5,19 +5,15 @@ Each kind of draft takes two engines, of about 28 GiB each.
 
 import argparse
 import tempfile
-from collections import defaultdict
-from itertools import pairwise, product
-from statistics import median
+from itertools import product
 
 import torch
 from transformers import Qwen3Config
 
-from benchmarks.engine_process import EngineProcess, runner_of
 from benchmarks.report import Report
-from benchmarks.verify import SAMPLINGS
-from vllm import SamplingParams
+from benchmarks.step_timer import compare_steps, prepare, start
 
-DRAFTS, PROMPT_TOKENS, NEW_TOKENS, CACHE_BYTES = 15, 512, 200, 8 << 30
+DRAFTS, CACHE_BYTES = 15, 8 << 30
 BATCHES, CASES = (1, 8, 64), ("greedy", "temperature", "top-k and top-p")
 QWEN3_8B = dict(
     vocab_size=151_936,
@@ -47,60 +43,6 @@ def save_configs(folder):
     ).save_pretrained(f"{folder}/draft")
 
 
-def prepare(llm):
-    # Random weights give flat logits. This spreads them about as a model's are.
-    runner = runner_of(llm)
-    for model in (runner.model, runner.speculator.model):
-        model.model.norm.weight.data.fill_(100)
-    for count, name in product(BATCHES, CASES):
-        params = SamplingParams(max_tokens=12, ignore_eos=True, **SAMPLINGS[name])
-        llm.generate([{"prompt_token_ids": [1, 2]}] * count, params, use_tqdm=False)
-    torch.cuda.reset_peak_memory_stats()
-
-
-def time_steps(llm, count, sampling):
-    """Milliseconds of each step, draft and verification while all requests decode."""
-    runner, events, full = runner_of(llm), defaultdict(list), []
-    verifier, propose = runner.rejection_sampler, runner.speculator.propose
-
-    def timed(name, call, *args, **named):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        result = call(*args, **named)
-        end.record()
-        events[name].append((start, end))
-        return result
-
-    class TimedVerifier:
-        def __call__(self, logits, *args):
-            full.append(len(logits) == count * (DRAFTS + 1))
-            return timed("verify", verifier, logits, *args)
-
-        def __getattr__(self, name):
-            return getattr(verifier, name)
-
-    def timed_propose(batch, *args, **named):
-        if not batch.num_draft_tokens:
-            return propose(batch, *args, **named)
-        return timed("draft", propose, batch, *args, **named)
-
-    runner.rejection_sampler, runner.speculator.propose = TimedVerifier(), timed_propose
-    prompts = torch.randint(100_000, (count, PROMPT_TOKENS)).tolist()
-    params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, **sampling)
-    llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
-    torch.cuda.synchronize()
-    runner.rejection_sampler, runner.speculator.propose = verifier, propose
-
-    events["step"] = list(pairwise(start for start, _ in events["verify"]))
-    steady = [a and b for a, b in pairwise(full)]
-    return {
-        name: [
-            a.elapsed_time(b) for (a, b), ok in zip(spans, steady, strict=False) if ok
-        ]
-        for name, spans in events.items()
-    }
-
-
 def memory(llm):
     """MiB beside the KV cache: the peak in use, and what stays reserved when idle."""
     peak = torch.cuda.max_memory_allocated()
@@ -108,51 +50,25 @@ def memory(llm):
     return [(n - CACHE_BYTES) / 2**20 for n in (peak, torch.cuda.memory_reserved())]
 
 
-def start(folder, ours, drafts):
-    return EngineProcess(
-        ours,
-        f"{folder}/target",
-        speculative_config=dict(
-            method="dflash",
-            model=f"{folder}/draft",
-            num_speculative_tokens=DRAFTS,
-            draft_sample_method=drafts,
-            rejection_sample_method="synthetic",
-            synthetic_acceptance_length=5.0,
-        ),
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        enable_prefix_caching=False,
-        max_model_len=1024,
-        max_num_seqs=BATCHES[-1],
-        max_num_batched_tokens=8192,
-        kv_cache_memory_bytes=CACHE_BYTES,
-        kernel_config=dict(enable_jit_warmup=False, enable_cutedsl_warmup=False),
-        compilation_config=dict(
-            cudagraph_capture_sizes=[count * (DRAFTS + 1) for count in BATCHES]
-        ),
+def start_pair(folder, drafts):
+    spec = dict(
+        method="dflash",
+        model=f"{folder}/draft",
+        num_speculative_tokens=DRAFTS,
+        draft_sample_method=drafts,
     )
+    options = dict(batches=BATCHES, kv_cache_memory_bytes=CACHE_BYTES)
+    return [
+        start(ours, f"{folder}/target", "dflash", spec, **options)
+        for ours in (False, True)
+    ]
 
 
 def compare(report, drafts, pair, rounds):
     for count, name in product(BATCHES, CASES):
-        if (drafts, name) == ("probabilistic", "greedy"):
-            continue
-        samples = [defaultdict(list), defaultdict(list)]
-        for _, side in product(range(rounds * (1 if count > 8 else 3)), (0, 1)):
-            for part, times in (
-                pair[side].call(time_steps, count, SAMPLINGS[name]).items()
-            ):
-                samples[side][part] += times
-        report.add(
-            f"K={DRAFTS}, B={count}, {name}, {drafts} drafts",
-            *(median(side["step"]) for side in samples),
-            "ms a step",
-            **{
-                f"{part}_ms": [round(median(side[part]), 3) for side in samples]
-                for part in ("draft", "verify")
-            },
-        )
+        if (drafts, name) != ("probabilistic", "greedy"):
+            case = f"K={DRAFTS}, B={count}, {name}, {drafts} drafts"
+            compare_steps(report, case, pair, count, name, rounds)
     sizes = zip(*(engine.call(memory) for engine in pair), strict=True)
     for name, both in zip(("peak memory", "idle memory"), sizes, strict=True):
         report.add(f"{name} beside the KV cache, {drafts} drafts", *both, "MiB")
@@ -168,13 +84,10 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         save_configs(folder)
-        pairs = {
-            drafts: [start(folder, ours, drafts) for ours in (False, True)]
-            for drafts in args.draft_sample_method
-        }
+        pairs = {kind: start_pair(folder, kind) for kind in args.draft_sample_method}
         engines = [engine for pair in pairs.values() for engine in pair]
         for engine in engines:
-            engine.submit(prepare)
+            engine.submit(prepare, BATCHES, CASES)
         for engine in engines:
             engine.result()
     report = Report("step")

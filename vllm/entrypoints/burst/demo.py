@@ -1,23 +1,22 @@
-"""Answer a few prompts with and without the shipped draft, and compare."""
+"""Answer a few prompts with and without a shipped draft, and compare."""
 
 import argparse
 import json
 import sys
 from typing import TextIO
 
-from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS, SHIPPED_TARGET
+from vllm.entrypoints.burst.option_types import positive
+from vllm.model_executor.drafters.shipped import (
+    SHIPPED_DRAFTS,
+    SHIPPED_TARGET,
+    shipped_config,
+)
 
 PROMPTS = (
     "A baker makes 12 trays of 8 muffins and sells 70 of them. How many are left?",
     "Write a Python function that checks whether a number is prime.",
     "Explain in a few sentences why the sky is blue.",
 )
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def prompt_text(text: str) -> str:
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompt", action="append", type=prompt_text, help="may be given several times"
     )
     parser.add_argument(
-        "--method", type=str.lower, choices=SHIPPED_DRAFTS, default="dflash"
+        "--method", type=str.lower, choices=list(SHIPPED_DRAFTS), default="dflash"
     )
     parser.add_argument(
         "--max-tokens", type=positive, default=96, help="of each reply (default: 96)"
@@ -53,10 +52,10 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     # The engine takes seconds to import, which --help should not wait for.
     from vllm.entrypoints.burst.timed_run import Job
 
-    prompts, draft = args.prompt or PROMPTS, str(SHIPPED_DRAFTS[args.method])
+    prompts, spec = args.prompt or PROMPTS, shipped_config(args.method)
     job = Job(args.target, prompts, args.max_tokens)
     print("Decoding with the draft...", file=sys.stderr)
-    fast = job.run({"method": args.method, "model": draft, "num_speculative_tokens": 7})
+    fast = job.run(spec)
     print("Decoding without it...", file=sys.stderr)
     plain = job.run(None)
     speedup = fast.tokens_per_second / plain.tokens_per_second
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     if args.json:
         result = {
             "target": args.target,
-            "draft": draft,
+            "draft": spec["model"],
             "acceptance_length": round(fast.tokens_a_step, 3),
             "speedup": round(speedup, 3),
             "identical": identical,

@@ -1,9 +1,62 @@
 """The drafts that come in the wheel. docs/training.md says how they were made."""
 
+import hashlib
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load, save
+
+from vllm import envs
 
 SHIPPED_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# By method: a folder to give as the speculative config's "model".
-SHIPPED_DRAFTS = {
-    "dflash": Path(__file__).parent / "checkpoints" / "SmolLM2-135M-Instruct-DFlash",
+FOLDERS = {
+    name.lower(): Path(__file__).parent / f"checkpoints/SmolLM2-135M-Instruct-{name}"
+    for name in ("DFlash", "DFlash2", "DSpark")
 }
+
+
+def with_backbone(head: Path, backbone: Path = FOLDERS["dflash"]) -> Path:
+    """A whole checkpoint in vLLM's cache, of a head and the draft it was trained on."""
+    config = (head / "config.json").read_bytes()
+    shared = (backbone / "model.safetensors").read_bytes()
+    own = (head / "head.safetensors").read_bytes()
+    digest = hashlib.sha256(config + shared + own).hexdigest()[:16]
+    folder = Path(envs.VLLM_CACHE_ROOT, "burst", f"{head.name}-{digest}")
+    weights = save(load(shared) | load(own), {"format": "pt"})
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, data in (("model.safetensors", weights), ("config.json", config)):
+        if not (folder / name).exists():
+            # Another process may be reading, so a file appears whole or not at all.
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                Path(scratch, name).write_bytes(data)
+                Path(scratch, name).replace(folder / name)
+    return folder
+
+
+class _Drafts(Mapping[str, Path]):
+    def __getitem__(self, name: str) -> Path:
+        return FOLDERS[name] if name == "dflash" else with_backbone(FOLDERS[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in FOLDERS
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(FOLDERS)
+
+    def __len__(self) -> int:
+        return len(FOLDERS)
+
+
+# By drafter: a folder to give as the speculative config's "model".
+SHIPPED_DRAFTS: Mapping[str, Path] = _Drafts()
+
+
+def shipped_config(name: str) -> dict[str, Any]:
+    """The speculative config of a shipped draft. To vLLM, DFlash2 is "dflash" too."""
+    return {
+        "method": "dflash" if name == "dflash2" else name,
+        "model": str(SHIPPED_DRAFTS[name]),
+        "num_speculative_tokens": 7,
+    }

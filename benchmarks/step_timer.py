@@ -1,0 +1,114 @@
+"""Times the steps of two engines with random weights, which take turns on one GPU."""
+
+import re
+from collections import defaultdict
+from itertools import pairwise, product
+from statistics import median
+
+import torch
+
+from benchmarks.engine_process import EngineProcess, runner_of
+from benchmarks.verify import SAMPLINGS
+from vllm import SamplingParams
+
+PROMPT_TOKENS, NEW_TOKENS = 512, 200
+
+
+def start(ours, target, drafter, spec, batches, **options):
+    """A random draft is never accepted, so the verifier is told how many to take."""
+    drafts = spec["num_speculative_tokens"]
+    synthetic = dict(
+        rejection_sample_method="synthetic",
+        synthetic_acceptance_length=float(min(5, drafts)),
+    )
+    return EngineProcess(
+        ours,
+        target,
+        drafter,
+        speculative_config=spec | synthetic,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+        max_model_len=1024,
+        max_num_seqs=max(batches),
+        max_num_batched_tokens=8192,
+        kernel_config=dict(enable_jit_warmup=False, enable_cutedsl_warmup=False),
+        compilation_config=dict(
+            cudagraph_capture_sizes=[count * (drafts + 1) for count in batches]
+        ),
+        **options,
+    )
+
+
+def prepare(llm, batches, samplings):
+    # Random weights give flat logits. A large final norm spreads them like a model's.
+    runner = runner_of(llm)
+    for model in (runner.model, runner.speculator.model):
+        for name, weight in model.named_parameters():
+            if re.search(r"\bmodel\.norm\.weight$", name):
+                weight.data.fill_(100)
+    for count, name in product(batches, samplings):
+        params = SamplingParams(max_tokens=12, ignore_eos=True, **SAMPLINGS[name])
+        llm.generate([{"prompt_token_ids": [1, 2]}] * count, params, use_tqdm=False)
+    torch.cuda.reset_peak_memory_stats()
+
+
+def time_steps(llm, count, sampling):
+    """Milliseconds of each step, draft and verification while all requests decode."""
+    runner, events, full = runner_of(llm), defaultdict(list), []
+    verifier, propose = runner.rejection_sampler, runner.speculator.propose
+    width = runner.speculator.num_speculative_steps + 1
+
+    def timed(name, call, *args, **named):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        result = call(*args, **named)
+        end.record()
+        events[name].append((start, end))
+        return result
+
+    class TimedVerifier:
+        def __call__(self, logits, *args):
+            full.append(len(logits) == count * width)
+            return timed("verify", verifier, logits, *args)
+
+        def __getattr__(self, name):
+            return getattr(verifier, name)
+
+    def timed_propose(batch, *args, **named):
+        if not batch.num_draft_tokens:
+            return propose(batch, *args, **named)
+        return timed("draft", propose, batch, *args, **named)
+
+    runner.rejection_sampler, runner.speculator.propose = TimedVerifier(), timed_propose
+    prompts = torch.randint(100_000, (count, PROMPT_TOKENS)).tolist()
+    params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, **sampling)
+    llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+    torch.cuda.synchronize()
+    runner.rejection_sampler, runner.speculator.propose = verifier, propose
+
+    events["step"] = list(pairwise(start for start, _ in events["verify"]))
+    steady = [a and b for a, b in pairwise(full)]
+    return {
+        name: [
+            a.elapsed_time(b) for (a, b), ok in zip(spans, steady, strict=False) if ok
+        ]
+        for name, spans in events.items()
+    }
+
+
+def compare_steps(report, case, pair, count, sampling, rounds):
+    samples = [defaultdict(list), defaultdict(list)]
+    for _, side in product(range(rounds * (1 if count > 8 else 3)), (0, 1)):
+        parts = pair[side].call(time_steps, count, SAMPLINGS[sampling])
+        for part, times in parts.items():
+            samples[side][part] += times
+    report.add(
+        case,
+        *(median(side["step"]) for side in samples),
+        "ms a step",
+        **{
+            f"{part}_ms": [round(median(side[part]), 3) for side in samples]
+            for part in ("draft", "verify")
+        },
+    )
