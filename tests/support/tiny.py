@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by the code that saves the public ones."""
 
 import json
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -76,8 +77,14 @@ def rewrite(folder, change):
 
 
 def edit(folder, changes):
+    """Dots join the keys of nested objects."""
     file = Path(folder, "config.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    config = json.loads(file.read_text())
+    for path, value in changes.items():
+        *sections, key = path.split(".")
+        reduce(dict.get, sections, config)[key] = value
+    file.write_text(json.dumps(config))
+    return folder
 
 
 def prompts(*lengths, seed=0):

@@ -22,6 +22,22 @@ def test_bad_arguments_are_named(arguments, message):
     assert message in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["eval", "absent"], "'absent' is not gsm8k, speed-bench or a file"),
+        (["eval", "gsm8k", "--url=x", "--dtype=half"], "--dtype needs an engine of"),
+        (["eval", "gsm8k", "--k=3,x"], "'x' is not a whole number"),
+        (["doctor", "a", "b", "--data=absent.txt"], "absent.txt"),
+    ],
+    ids=["task", "flag with a URL", "list", "data"],
+)
+def test_the_other_commands_name_them_too(arguments, message):
+    result = run("vllm-burst", *arguments)
+    assert result.returncode != 0 and result.stdout == ""
+    assert message in result.stderr and "Traceback" not in result.stderr
+
+
 def test_the_offline_example():
     result = run(sys.executable, "examples/offline.py")
     assert "is active: DFlash drafter" in result.stdout, result.stderr[-4000:]

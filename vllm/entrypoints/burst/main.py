@@ -8,10 +8,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from types import ModuleType
 from typing import TextIO
 
-from vllm.entrypoints.burst import demo
+from vllm.entrypoints.burst import demo, doctor, evaluate
 from vllm.plugins.burst import BASE_VERSION, base_matches
+
+COMMANDS = {"demo": demo, "doctor": doctor, "eval": evaluate}
+ENGINE_FLAGS = "It also takes the engine's flags: see `vllm serve --help`."
 
 
 @contextmanager
@@ -25,18 +29,43 @@ def result_stream() -> Iterator[TextIO]:
         yield out
 
 
+def add_arguments(parser: argparse.ArgumentParser, command: ModuleType) -> None:
+    parser.add_argument("--verbose", action="store_true", help="show vLLM's log")
+    command.add_arguments(parser)
+    parser.set_defaults(command=command)
+
+
+def parse_with_engine_flags(command: ModuleType) -> argparse.Namespace:
+    """A second pass, so that --help need not import the engine or list its flags."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser(
+        prog=f"vllm-burst {sys.argv[1]}", usage="see %(prog)s --help"
+    )
+    EngineArgs.add_cli_args(parser)
+    parser.set_defaults(model=None)
+    add_arguments(parser, command)
+    return parser.parse_args(sys.argv[2:])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="vllm-burst", description="Faster speculative decoding for vLLM."
     )
     parser.add_argument("--version", action="version", version=version("vllm-burst"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    command = commands.add_parser("demo", help=demo.__doc__, description=demo.__doc__)
-    command.add_argument("--verbose", action="store_true", help="show vLLM's log")
-    demo.add_arguments(command)
-    command.set_defaults(run=demo.run)
+    for name, command in COMMANDS.items():
+        options = commands.add_parser(
+            name,
+            help=command.__doc__,
+            description=command.__doc__,
+            epilog=None if command is demo else ENGINE_FLAGS,
+            allow_abbrev=command is demo,
+        )
+        add_arguments(options, command)
 
-    args = parser.parse_args()
+    args, unknown = parser.parse_known_args()
     if not base_matches():
         parser.exit(
             1, f"vllm-burst: needs vLLM {BASE_VERSION}, not {version('vllm')}\n"
@@ -46,8 +75,16 @@ def main() -> None:
         warnings.simplefilter("ignore")
     with result_stream() as out:
         try:
-            args.run(args, out)
+            if args.command is demo:
+                args = parser.parse_args()
+            else:
+                args = parse_with_engine_flags(args.command)
+                args.engine_flags = [word for word in unknown if word.startswith("-")]
+            status = args.command.run(args, out)
         except (ValueError, OSError) as error:
             if args.verbose:
                 raise
             parser.exit(1, f"vllm-burst: {error}\n")
+        except KeyboardInterrupt:
+            parser.exit(130, "vllm-burst: interrupted\n")
+    sys.exit(status)

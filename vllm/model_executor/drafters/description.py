@@ -1,4 +1,4 @@
-"""What a draft checkpoint is. Nothing else reads a draft's config."""
+"""What a draft checkpoint is. Nothing else in an engine reads a draft's config."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +13,14 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 DEFAULT_ROPE_BASE = 1_000_000
 MASK_KEYS = ("mask_token_id", "dspark_noise_token_id", "pard_token", "ptd_token_id")
+# In the order of the runner's own lookup, which decides what we are given. With each,
+# what takes its ids to the number of layers passed.
+TAP_KEYS = {
+    "eagle_aux_hidden_state_layer_ids": 0,
+    "target_layer_ids": 1,
+    "dspark_target_layer_ids": 1,
+    "layer_ids": 0,
+}
 DFLASH2_ARCHITECTURE, DSPARK_ARCHITECTURE = "DFlash2DraftModel", "Qwen3DSparkModel"
 MARKOV_KINDS = {
     "vanilla": LinkKind.VANILLA,
@@ -28,6 +36,10 @@ VOCABULARY_SLACK = 1 / 16
 
 class UnsupportedDraft(Exception):
     """A valid checkpoint that only stock's model can run."""
+
+
+class WrongTarget(ValueError):
+    """A draft that was made for a target of another size."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +162,7 @@ class DraftDescription:
             rope_is_neox=keys.get("is_neox_style", True),
             max_positions=need("max_position_embeddings"),
             tapped_layers=_tapped_layers(keys),
-            last_tap_is_normed=not from_speculators,
+            last_tap_is_normed=keys.get("last_feature_normed", not from_speculators),
             target_hidden_size=keys.get("target_hidden_size", hidden_size),
             vocab_size=need("vocab_size"),
             head_vocab_size=need("draft_vocab_size", "vocab_size"),
@@ -181,14 +193,14 @@ class DraftDescription:
     ) -> None:
         """Raise if this draft was made for a target of another size."""
         if self.target_hidden_size != hidden_size:
-            raise ValueError(
+            raise WrongTarget(
                 f"The draft reads features of hidden_size {self.target_hidden_size}, "
                 f"but the target's hidden_size is {hidden_size}. "
                 "Use a draft that was trained for this target."
             )
         if not 0 <= self.tapped_layers[0] <= self.tapped_layers[-1] <= num_layers:
             layer_ids = [n - 1 for n in self.tapped_layers]
-            raise ValueError(
+            raise WrongTarget(
                 f"The draft's target_layer_ids are {layer_ids}, "
                 f"but the target's layers are 0 to {num_layers - 1}."
             )
@@ -198,7 +210,7 @@ class DraftDescription:
                 f"vocabulary of {self.vocab_size}."
             )
         if vocab_size and abs(self.vocab_size / vocab_size - 1) > VOCABULARY_SLACK:
-            raise ValueError(
+            raise WrongTarget(
                 f"The draft's vocab_size is {self.vocab_size}, but the target's is "
                 f"{vocab_size}. Use a draft that was trained for this target."
             )
@@ -265,13 +277,7 @@ def _dspark_parts(keys: _Keys) -> dict[str, Any]:
 
 
 def _tapped_layers(keys: Mapping[str, Any]) -> tuple[int, ...]:
-    """In the order of the runner's own lookup, which decides what we are given."""
-    for name, shift in (
-        ("eagle_aux_hidden_state_layer_ids", 0),
-        ("target_layer_ids", 1),
-        ("dspark_target_layer_ids", 1),
-        ("layer_ids", 0),
-    ):
+    for name, shift in TAP_KEYS.items():
         if keys.get(name):
             return tuple(sorted({layer + shift for layer in keys[name]}))
     raise UnsupportedDraft("a draft that has no target_layer_ids")

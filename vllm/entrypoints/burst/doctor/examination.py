@@ -1,0 +1,157 @@
+"""The doctor's steps: check the files, run the engine, and then the reference."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.burst import engines
+from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.doctor.diagnosis import ENGINE, Diagnosis
+from vllm.entrypoints.burst.doctor.recording import Recorder, Text
+from vllm.entrypoints.burst.doctor.second_opinion import SecondOpinion, wiring_of
+from vllm.entrypoints.burst.prompt_file import Prompt
+from vllm.model_executor.drafters.description import WrongTarget
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+# These make the engine accept other drafts than those that are right.
+IGNORED = (
+    "rejection_sample_method",
+    "synthetic_acceptance_length",
+    "synthetic_acceptance_rates",
+    "enable_adaptive_verification",
+    "num_speculative_tokens_per_batch_size",
+)
+DEFAULT_DEPTH = 7  # Lowered to a shorter trained block, like any other K.
+LEAST_STEPS = 8
+
+
+def examine(
+    arguments: EngineArgs,
+    draft: str,
+    prompts: Mapping[str, Sequence[Prompt]],
+    max_tokens: int,
+    device: str | None = None,
+    with_reference: bool = True,
+) -> Diagnosis:
+    place = reference_device(device)
+    # A fault of the target or of a flag is bad input, and no finding about the draft.
+    engines.with_speculation(arguments, None).create_model_config()
+    try:
+        spec = speculation(arguments, draft)
+        config = engines.with_speculation(arguments, spec).create_engine_config()
+    except ValueError as error:
+        return refusal(error)
+    notes = []
+    if reason := engines.why_stock(config):
+        notes.append(f"Stock vLLM serves this pair: {reason}.")
+
+    print("Decoding in the engine...", file=sys.stderr)
+    texts, measured = decode(
+        engines.with_speculation(arguments, spec), prompts, max_tokens
+    )
+    if not with_reference:
+        return Diagnosis.of(measured, [], notes)
+    print("Drafting along the same replies in the reference...", file=sys.stderr)
+    try:
+        opinion = second_opinion(config, texts, place)
+    except Exception as error:  # transformers refuses a target in many ways.
+        notes.append(f"The reference did not run: {error}")
+        return Diagnosis.of(measured, [], notes)
+    faults, results = opinion.give()
+    return Diagnosis.of({s: measured[s] | results[s] for s in measured}, faults, notes)
+
+
+def reference_device(name: str | None) -> torch.device:
+    try:
+        return torch.device(name or ("cuda" if torch.cuda.device_count() else "cpu"))
+    except RuntimeError as error:
+        raise ValueError(f"--reference-device {name!r} is no device.") from error
+
+
+def speculation(arguments: EngineArgs, draft: str) -> dict[str, Any]:
+    """The user's speculative config, with what it lacks taken from the draft."""
+    given = engines.speculation_of(arguments)
+    spec = {key: value for key, value in given.items() if key not in IGNORED}
+    saved = get_hf_file_to_dict("config.json", draft, spec.get("revision"))
+    if saved is None:
+        raise ValueError(f"The draft {draft!r} has no config.json, or does not exist.")
+    kind = f"{saved.get('speculators_model_type')} {saved.get('architectures')}".lower()
+    method: str | None
+    if draft == arguments.model:
+        spec.pop("model", None)
+        method = "dspark" if "dspark_block_size" in saved else "mtp"
+        depth = saved.get("dspark_block_size", 1)
+    else:
+        spec["model"], depth = draft, DEFAULT_DEPTH
+        method = next((m for m in ("dspark", "dflash") if m in kind), None)
+    if method is None and "method" not in spec:
+        raise ValueError(
+            f"{draft!r} is no DFlash, DFlash2 or DSpark draft: its architectures are "
+            f"{saved.get('architectures')}. Name its method with --spec-method."
+        )
+    return {"method": method, "num_speculative_tokens": depth} | spec
+
+
+def refusal(error: ValueError) -> Diagnosis:
+    # pydantic wraps what a config's checks raise.
+    details: dict[str, Any] = getattr(error, "errors", lambda: [{}])()[0]
+    cause = details.get("ctx", {}).get("error", error)
+    verdict = "target" if isinstance(cause, WrongTarget) else "checkpoint"
+    return Diagnosis(verdict, str(cause))
+
+
+def decode(
+    arguments: EngineArgs, prompts: Mapping[str, Sequence[Prompt]], max_tokens: int
+) -> tuple[dict[str, list[Text]], dict[str, dict[str, Acceptance]]]:
+    """Greedy replies, and the engine's acceptance on each set."""
+    texts: dict[str, list[Text]] = {name: [] for name in prompts}
+    measured = {}
+    with engines.running(arguments) as llm:
+        depth = llm.llm_engine.vllm_config.num_speculative_tokens
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, detokenize=False)
+        encoded = {
+            name: [engines.encode(llm, prompt, max_tokens) for prompt in each]
+            for name, each in prompts.items()
+        }
+        for name, inputs in encoded.items():
+            steps: list[int] = []
+            outputs = llm.generate(cast(Any, inputs), params, use_tqdm=False)
+            for prompt, output in zip(inputs, outputs, strict=True):
+                reply = output.outputs[0]
+                texts[name].append(text := Text(prompt, list(reply.token_ids)))
+                if metrics := reply.spec_decode_metrics:
+                    room = len(text.anchors(depth))
+                    steps += steps_inside(metrics.per_step_accepted, room)
+            if len(steps) < LEAST_STEPS:
+                raise ValueError(
+                    f"The replies to the {name} took {len(steps)} whole steps, too few "
+                    "to judge by. Raise --max-tokens or --limit, or use other prompts."
+                )
+            measured[name] = {ENGINE: Acceptance.of_steps(steps, depth)}
+    return texts, measured
+
+
+def steps_inside(accepted: Sequence[int], anchors: int) -> list[int]:
+    """Without those whose drafts pass the reply's end, where the reference is blind."""
+    steps, anchor = [], 0
+    for count in accepted:
+        if anchor < anchors:
+            steps.append(count)
+        anchor += count + 1
+    return steps
+
+
+def second_opinion(
+    config: VllmConfig, texts: Mapping[str, Sequence[Text]], device: torch.device
+) -> SecondOpinion:
+    taps = wiring_of(config).draft.tapped_layers
+    recorder = Recorder(config.model_config, device)
+    recordings = {name: recorder.record(each, taps) for name, each in texts.items()}
+    lent = recorder.lent
+    del recorder
+    return SecondOpinion(config, recordings, lent)

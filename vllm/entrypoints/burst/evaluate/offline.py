@@ -1,0 +1,126 @@
+"""Answers prompts in engines of our own, one after another."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any, cast
+
+from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.burst import engines
+from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.counters import read_acceptance
+from vllm.entrypoints.burst.evaluate.measure import Backend, OnReply, Sampling
+from vllm.entrypoints.burst.evaluate.results import OURS, PLAIN, STOCK, Reply, Setup
+from vllm.entrypoints.burst.evaluate.tasks import Task
+from vllm.model_executor.drafters.shipped import (
+    SHIPPED_DRAFTS,
+    SHIPPED_TARGET,
+    shipped_config,
+)
+from vllm.outputs import RequestOutput
+from vllm.plugins.burst import SWITCH, is_enabled
+
+
+def plan_engines(
+    arguments: EngineArgs, depths: Sequence[int] | None, compare: bool
+) -> list[Backend]:
+    """Every config is checked here, so that a long sweep does not fail at its end."""
+    spec = engines.speculation_of(arguments)
+    if arguments.model is None:
+        print(f"With no --model, this measures {SHIPPED_TARGET}.", file=sys.stderr)
+        arguments = replace(arguments, model=SHIPPED_TARGET)
+        method = spec.get("method", "dflash")
+        if "model" not in spec and method in SHIPPED_DRAFTS:
+            spec = (shipped := shipped_config(method)) | spec
+            spec["method"] = shipped["method"]
+    if not spec and (compare or depths):
+        raise ValueError("--compare and --k need a --speculative-config.")
+    specs = [spec | {"num_speculative_tokens": k} for k in depths or ()] or [spec]
+    planned = [Engine(arguments, None, True)] if compare or depths or not spec else []
+    for each in filter(None, specs):
+        for switch in (False, True) if compare else (is_enabled(),):
+            planned.append(engine := Engine(arguments, each, switch))
+            if compare and switch and engine.why_stock:
+                raise ValueError(f"Stock would run on both sides: {engine.why_stock}.")
+    # A K above the draft's trained block is lowered, and may then repeat another.
+    return [*{engine.setup.label: engine for engine in planned}.values()]
+
+
+@contextmanager
+def switched(on: bool) -> Iterator[None]:
+    before, os.environ[SWITCH] = is_enabled(), str(int(on))
+    try:
+        yield
+    finally:
+        os.environ[SWITCH] = str(int(before))
+
+
+class Engine:
+    def __init__(self, arguments: EngineArgs, spec: dict[str, Any] | None, on: bool):
+        self.arguments = replace(arguments, disable_log_stats=False)
+        self.on, self.why_stock, name = on, None, PLAIN
+        with switched(on):
+            config = engines.with_speculation(arguments, spec).create_engine_config()
+            if spec:
+                self.why_stock = engines.why_stock(config)
+                name = STOCK if self.why_stock else OURS
+                spec = spec | {"num_speculative_tokens": config.num_speculative_tokens}
+        self.setup = Setup(name, arguments.model, spec)
+
+    @contextmanager
+    def ready(self, task: Task, max_tokens: int) -> Iterator[None]:
+        print(f"Starting {self.setup.label}...", file=sys.stderr)
+        fresh = engines.with_speculation(self.arguments, self.setup.speculative_config)
+        with switched(self.on), engines.running(fresh) as self.llm:
+            self.inputs = [
+                engines.encode(self.llm, prompt, max_tokens, task.chat)
+                for prompt in task.prompts
+            ]
+            yield
+
+    def answer(
+        self,
+        task: Task,
+        sampling: Sampling,
+        concurrency: int,
+        cache_salt: str,
+        on_reply: OnReply,
+    ) -> None:
+        engine, waiting = self.llm.llm_engine, iter(range(len(task.prompts)))
+        began: dict[int, float] = {}
+        first: dict[int, float] = {}
+        while True:
+            for index in islice(waiting, concurrency - len(began)):
+                params = SamplingParams(stop=[*task.stop], **sampling.of_prompt(index))
+                prompt = dict(
+                    prompt_token_ids=self.inputs[index], cache_salt=cache_salt
+                )
+                began[index] = time.perf_counter()
+                engine.add_request(str(index), cast(Any, prompt), params)
+            if not began:
+                return
+            for output in engine.step():
+                assert isinstance(output, RequestOutput)
+                index = int(output.request_id)
+                seconds = time.perf_counter() - began[index]
+                first.setdefault(index, seconds)
+                if output.finished:
+                    del began[index]
+                    on_reply(index, _reply(output, first[index], seconds))
+
+    def acceptance_so_far(self) -> Acceptance:
+        return read_acceptance(self.llm)
+
+
+def _reply(output: RequestOutput, seconds_to_first: float, seconds: float) -> Reply:
+    [reply] = output.outputs
+    metrics = reply.spec_decode_metrics
+    acceptance = Acceptance(tuple(metrics.histogram)) if metrics else None
+    return Reply(
+        reply.text, len(reply.token_ids), seconds_to_first, seconds, acceptance
+    )

@@ -1,0 +1,136 @@
+"""The prompts of each task, and how a reply is scored."""
+
+import re
+import tempfile
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from pathlib import Path
+
+from vllm import envs
+from vllm.entrypoints.burst.prompt_file import Prompt, read_prompts, spread
+
+GSM8K_SOURCE = (
+    "https://raw.githubusercontent.com/openai/grade-school-math/master/"
+    "grade_school_math/data"
+)
+SPEED_BENCH_HELP = (
+    "Many of SPEED-Bench's prompts are not in its public files. Prepare it as "
+    "https://huggingface.co/datasets/nvidia/SPEED-Bench says, and give the folder or "
+    "one of its .jsonl files with --data."
+)
+SPEED_BENCH_GAP = "FULL BENCHMARK DATA SHOULD BE FETCHED"
+# A minus after a digit is a subtraction.
+NUMBER = re.compile(r"(?:(?<!\d)-)?\$?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
+RESULT_MARK = "####"
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    prompts: list[Prompt]
+    chat: bool = True
+    stop: tuple[str, ...] = ()
+
+    @property
+    def answers(self) -> list[Decimal | None] | None:
+        """None unless each prompt has a number for its answer."""
+        answers = [expected_answer(prompt) for prompt in self.prompts]
+        return None if None in answers else answers
+
+
+def expected_answer(prompt: Prompt) -> Decimal | None:
+    result = (prompt.answer or "").rpartition(RESULT_MARK)[2].strip()
+    return given_answer(result) if NUMBER.fullmatch(result) else None
+
+
+def given_answer(reply: str) -> Decimal | None:
+    """The number after GSM8K's mark, or else the last one. None is an invalid reply."""
+    marked = NUMBER.findall(reply.partition(RESULT_MARK)[2])[:1]
+    numbers = marked or NUMBER.findall(reply)
+    return Decimal(re.sub("[$,]", "", numbers[-1])) if numbers else None
+
+
+def load_task(
+    name: str, data: Path | None, shots: int, shot_data: Path | None, limit: int | None
+) -> Task:
+    kind = name.lower().replace("_", "-")
+    if kind == "gsm8k":
+        task = _gsm8k(data, shots, shot_data)
+    elif kind == "speed-bench":
+        if data is None:
+            raise ValueError(SPEED_BENCH_HELP)
+        file = data / "qualitative.jsonl" if data.is_dir() else data
+        task = Task(kind, read_prompts(file))
+    elif not Path(name).is_file():
+        raise ValueError(f"{name!r} is not gsm8k, speed-bench or a file.")
+    elif data is not None:
+        raise ValueError(f"Both {name} and --data {data} give prompts. Name only one.")
+    else:
+        task = Task(Path(name).name, read_prompts(Path(name)))
+    for prompt in task.prompts:
+        if prompt.text.startswith(SPEED_BENCH_GAP):
+            raise ValueError(f"{prompt.place} is a placeholder. {SPEED_BENCH_HELP}")
+    return replace(task, prompts=spread(task.prompts, limit))
+
+
+def _gsm8k(data: Path | None, shots: int, shot_data: Path | None) -> Task:
+    questions = _read_problems(data or _download("test.jsonl", "--data"))
+    examples = []
+    if shots:
+        file = shot_data or _training_split(data)
+        if len(examples := _read_problems(file)[:shots]) < shots:
+            raise ValueError(f"--shots is {shots}, but {file} has {len(examples)}.")
+    opening = "".join(f"Question: {e.text}\nAnswer: {e.answer}\n\n" for e in examples)
+    prompts = [
+        replace(
+            question,
+            messages=[
+                {
+                    "role": "user",
+                    "content": f"{opening}Question: {question.text}\nAnswer:",
+                }
+            ],
+        )
+        for question in questions
+    ]
+    return Task("gsm8k", prompts, chat=False, stop=("Question:",))
+
+
+def _read_problems(file: Path) -> list[Prompt]:
+    problems = read_prompts(file)
+    for problem in problems:
+        if expected_answer(problem) is None:
+            raise ValueError(
+                f"{problem.place}: 'answer' must be a number, or end in "
+                f"'{RESULT_MARK} NUMBER'."
+            )
+    return problems
+
+
+def _training_split(test: Path | None) -> Path:
+    if test is not None and "test" in test.name:
+        beside = test.with_name(test.name.replace("test", "train"))
+        if beside.exists():
+            return beside
+    return _download("train.jsonl", "--shot-data")
+
+
+def _download(name: str, flag: str) -> Path:
+    from vllm.connections import global_http_connection
+
+    file = Path(envs.VLLM_CACHE_ROOT, "burst", "gsm8k", name)
+    if file.exists():
+        return file
+    file.parent.mkdir(parents=True, exist_ok=True)
+    url = f"{GSM8K_SOURCE}/{name}"
+    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+        try:
+            whole = global_http_connection.download_file(
+                url, Path(scratch, name), timeout=30
+            )
+        except OSError as error:
+            raise ValueError(
+                f"Cannot download {url} ({type(error).__name__}). Give a copy of it "
+                f"with {flag}."
+            ) from error
+        return whole.replace(file)
