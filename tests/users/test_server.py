@@ -1,18 +1,17 @@
 """`vllm serve`, started by the example and asked by the real OpenAI client."""
 
-import os
+import asyncio
+import json
 import re
-import signal
-import subprocess
 import sys
-import time
-from urllib.request import urlopen
 
 import pytest
 from openai import OpenAI
 
+from benchmarks import soak
+from benchmarks.server_process import serving
+from benchmarks.soak_requests import KINDS
 from tests.support import ROOT, run, user_environment
-from vllm.utils.network_utils import get_open_port
 
 QUESTION = "What is the capital of France?"
 
@@ -23,27 +22,15 @@ def log(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def url(log):
-    port = get_open_port()
-    with log.open("w") as file:
-        server = subprocess.Popen(
-            [ROOT / "examples/serve.sh", f"--port={port}"],
-            env=user_environment(),
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        )
-    try:
-        deadline = time.monotonic() + 400
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None, log.read_text()[-4000:]
-            assert time.monotonic() < deadline
-            time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        if server.poll() is None:
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+def server(log):
+    flags = *soak.FLAGS, "--per-request-spec-decode-metrics=summary"
+    with serving([ROOT / "examples/serve.sh", *flags], log, user_environment()) as live:
+        yield live
+
+
+@pytest.fixture
+def url(server):
+    return server[0]
 
 
 def ask(url, **options):
@@ -56,10 +43,7 @@ def ask(url, **options):
 
 
 def accepted_tokens(url):
-    with urlopen(f"{url}/metrics") as response:
-        text = response.read().decode()
-    pattern = r"^vllm:spec_decode_num_accepted_tokens_total\S* (\S+)"
-    return float(re.search(pattern, text, re.MULTILINE)[1])
+    return soak.metric(url, "spec_decode_num_accepted_tokens_total")
 
 
 def test_one_log_line_says_what_is_active(url, log):
@@ -80,3 +64,37 @@ def test_a_seed_repeats_a_sampled_answer(url):
     options = dict(temperature=1.5, top_p=0.95, max_tokens=10)
     a, b, c = (ask(url, seed=seed, **options).choices[0].message for seed in (1, 1, 2))
     assert a.content == b.content != c.content
+
+
+def test_eval_counts_what_the_server_counts(url, tmp_path):
+    rows = [
+        dict(question="What is 2 + 2?", answer=4, category="sums"),
+        dict(question=QUESTION, answer=-7, category="places"),
+    ]
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    before = accepted_tokens(url)
+    flags = f"--url={url}", "--max-tokens=16", "--concurrency=2", "--json"
+    result = run("vllm-burst", "eval", file, *flags, "--out", tmp_path)
+    assert result.returncode == 0, result.stderr
+    [figures] = json.loads(result.stdout)["runs"]
+    assert "Paris" in (tmp_path / "replies.jsonl").read_text()
+    assert figures["invalid"] == 0.5
+    assert figures["acceptance_by_category"].keys() == {"sums", "places"}
+    steps, length = (figures["acceptance"][key] for key in ("steps", "tokens_a_step"))
+    # The warm-up answers the same prompts, and is left out.
+    assert 2 * round(steps * (length - 1)) == accepted_tokens(url) - before > 0
+
+
+def test_vllms_own_benchmark_reports_acceptance(url):
+    sizes = "--num-prompts=2", "--random-input-len=8", "--random-output-len=8"
+    result = run("vllm", "bench", "serve", f"--base-url={url}", *sizes)
+    assert re.search(r"Successful requests: +2\b", result.stdout), result.stderr
+    assert "Acceptance length" in result.stdout
+
+
+def test_holds_under_mixed_load(server, log):
+    # In so few requests the allocators have not yet settled.
+    load = soak.soak(*server, 2 * len(KINDS), len(KINDS), most_growth=0.25)
+    _, problems = asyncio.run(load)
+    assert problems == []
+    assert "vllm-burst doctor" not in log.read_text()
