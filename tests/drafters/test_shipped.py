@@ -1,0 +1,43 @@
+"""A shipped head and the backbone that it shares make one whole checkpoint."""
+
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support import ROOT
+from vllm.model_executor.drafters.shipped import FOLDERS, SHIPPED_DRAFTS, with_backbone
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_folder_is_made_only_when_it_is_asked_for(cache):
+    assert list(SHIPPED_DRAFTS) == ["dflash", "dflash2", "dspark"]
+    assert "dspark" in SHIPPED_DRAFTS and "eagle" not in SHIPPED_DRAFTS
+    assert SHIPPED_DRAFTS["dflash"].is_relative_to(ROOT)
+    assert not cache.exists()
+    assert SHIPPED_DRAFTS["dspark"].is_relative_to(cache)
+
+
+@pytest.mark.parametrize("name", ["dflash2", "dspark"])
+def test_a_lost_file_is_made_again(name):
+    weights = SHIPPED_DRAFTS[name] / "model.safetensors"
+    whole = weights.read_bytes()
+    assert load_file(weights).keys() == {
+        *load_file(FOLDERS["dflash"] / "model.safetensors"),
+        *load_file(FOLDERS[name] / "head.safetensors"),
+    }
+    weights.unlink()
+    assert (SHIPPED_DRAFTS[name] / weights.name).read_bytes() == whole
+
+
+def test_a_head_trained_again_is_not_served_from_the_cache(tmp_path):
+    head = shutil.copytree(FOLDERS["dspark"], tmp_path / "head")
+    first = with_backbone(head)
+    shutil.copy(FOLDERS["dflash2"] / "head.safetensors", head)
+    tensors = load_file(with_backbone(head) / "model.safetensors")
+    assert tensors.keys() != load_file(first / "model.safetensors").keys()
