@@ -11,7 +11,7 @@ from openai import OpenAI
 from benchmarks import soak
 from benchmarks.server_process import serving
 from benchmarks.soak_requests import KINDS
-from tests.support import ROOT, run, user_environment
+from tests.support import DEVICE, ROOT, run, user_environment
 
 QUESTION = "What is the capital of France?"
 
@@ -24,6 +24,8 @@ def log(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(log):
     flags = *soak.FLAGS, "--per-request-spec-decode-metrics=summary"
+    # Many CPUs multiply in bf16 several times more slowly.
+    flags += ("--dtype=float32",) if DEVICE.type == "cpu" else ()
     with serving([ROOT / "examples/serve.sh", *flags], log, user_environment()) as live:
         yield live
 
