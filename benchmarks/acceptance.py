@@ -3,13 +3,14 @@
 import argparse
 import json
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.engine_process import EngineProcess
 from benchmarks.report import Report
 from vllm import SamplingParams
-from vllm.entrypoints.burst.counters import read_counters
+from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.model_executor.drafters.shipped import (
     SHIPPED_DRAFTS,
     SHIPPED_TARGET,
@@ -48,19 +49,20 @@ def read_prompts(gsm8k, spec_bench):
 
 
 def count_tokens(llm, prompts, temperature, max_tokens):
-    """The steps that verified drafts, and the drafts accepted, for each row."""
-    totals = defaultdict(Counter)
+    """The acceptance of each row."""
+    totals = defaultdict(Acceptance)
     for (benchmark, task), texts in prompts.items():
-        before = read_counters(llm)
+        before = read_acceptance(llm)
         params = [
             SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
             for seed in range(len(texts))
         ]
         chats = [[{"role": "user", "content": text}] for text in texts]
         llm.chat(chats, params, use_tqdm=False)
-        totals[benchmark] += read_counters(llm) - before
+        acceptance = read_acceptance(llm) - before
+        totals[benchmark] += acceptance
         if task and not temperature:
-            totals[f"{benchmark} {task}"] = read_counters(llm) - before
+            totals[f"{benchmark} {task}"] = acceptance
     return totals
 
 
@@ -103,15 +105,13 @@ def main():
     for name, pair in engines.items():
         stock, ours = (engine.result() for engine in pair)
         for case in ours:
-            lengths = (
-                1 + s[case]["accepted"] / s[case]["steps"] for s in (stock, ours)
-            )
             report.add(
                 f"{case}, {name}",
-                *lengths,
+                stock[case].tokens_a_step,
+                ours[case].tokens_a_step,
                 "tokens a step",
                 more_is_better=True,
-                steps=ours[case]["steps"],
+                steps=ours[case].steps,
             )
 
 

@@ -40,13 +40,14 @@ def main():
         engine.submit(count_tokens, prompts, 0.0, args.max_tokens)
     baseline, report = engines.pop("DFlash").result(), Report("shipped")
     for setup, engine in engines.items():
-        for case, counts in engine.result().items():
+        for case, acceptance in engine.result().items():
             report.add(
                 f"{case}, {setup}",
-                *(1 + c["accepted"] / c["steps"] for c in (baseline[case], counts)),
+                baseline[case].tokens_a_step,
+                acceptance.tokens_a_step,
                 "tokens a step",
                 more_is_better=True,
-                steps=counts["steps"],
+                steps=acceptance.steps,
             )
 
 

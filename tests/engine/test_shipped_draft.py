@@ -17,7 +17,7 @@ from tests.support.engines import (
 )
 from tests.support.oracle import Oracle
 from vllm import SamplingParams
-from vllm.entrypoints.burst.counters import read_counters
+from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -72,10 +72,9 @@ def every_feature(llm, names=tuple(FEATURES)):
 
 
 def greedy_run(llm, **fields):
-    before = read_counters(llm)
+    before = read_acceptance(llm)
     outputs = chat(llm, PROMPTS, [fields] * len(PROMPTS), 48)
-    counts = read_counters(llm) - before
-    return outputs, 1 + counts["accepted"] / counts["steps"]
+    return outputs, (read_acceptance(llm) - before).tokens_a_step
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Decodes prompts greedily, one at a time, noting what each engine step gave."""
 
-import gc
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -12,8 +11,8 @@ from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
 
 from vllm import LLM, SamplingParams
-from vllm.distributed import cleanup_dist_env_and_memory
-from vllm.entrypoints.burst.counters import read_counters
+from vllm.entrypoints.burst import engines
+from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.outputs import RequestOutput
 from vllm.plugins.burst import is_enabled
 from vllm.sampling_params import RequestOutputKind
@@ -83,17 +82,13 @@ class Job:
         try:
             served_by = self._check_live(llm) if spec else "plain decoding"
             self._reply(llm, self.prompts[0][:WARM_UP_TOKENS], WARM_UP_TOKENS)
-            before, began = read_counters(llm), time.perf_counter()
+            before, began = read_acceptance(llm), time.perf_counter()
             replies = [self._reply(llm, p, self.max_tokens) for p in self.prompts]
             seconds = time.perf_counter() - began
-            counts = read_counters(llm) - before
+            acceptance = read_acceptance(llm) - before
         finally:
-            llm.llm_engine.engine_core.shutdown()
-            del llm
-            gc.collect()
-            cleanup_dist_env_and_memory()
-        length = 1 + counts["accepted"] / max(counts["steps"], 1)
-        return Run(replies, seconds, length, served_by)
+            engines.stop(llm)
+        return Run(replies, seconds, acceptance.tokens_a_step, served_by)
 
     def pieces(self, steps: Sequence[Step]) -> Iterator[tuple[str, bool]]:
         """A reply's text, piece by piece, and whether the draft wrote it."""

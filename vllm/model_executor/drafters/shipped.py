@@ -24,15 +24,19 @@ def with_backbone(head: Path, backbone: Path = FOLDERS["dflash"]) -> Path:
     own = (head / "head.safetensors").read_bytes()
     digest = hashlib.sha256(config + shared + own).hexdigest()[:16]
     folder = Path(envs.VLLM_CACHE_ROOT, "burst", f"{head.name}-{digest}")
-    weights = save(load(shared) | load(own), {"format": "pt"})
     folder.mkdir(parents=True, exist_ok=True)
-    for name, data in (("model.safetensors", weights), ("config.json", config)):
-        if not (folder / name).exists():
-            # Another process may be reading, so a file appears whole or not at all.
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                Path(scratch, name).write_bytes(data)
-                Path(scratch, name).replace(folder / name)
+    if not (file := folder / "model.safetensors").exists():
+        _write_whole(file, save(load(shared) | load(own), {"format": "pt"}))
+    if not (file := folder / "config.json").exists():
+        _write_whole(file, config)
     return folder
+
+
+def _write_whole(file: Path, data: bytes) -> None:
+    """Another process may be reading, so the file appears whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=file.parent.parent) as scratch:
+        Path(scratch, file.name).write_bytes(data)
+        Path(scratch, file.name).replace(file)
 
 
 class _Drafts(Mapping[str, Path]):
