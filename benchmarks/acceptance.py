@@ -11,6 +11,7 @@ from benchmarks.report import Report
 from vllm import SamplingParams
 from vllm.entrypoints.burst.acceptance import Acceptance
 from vllm.entrypoints.burst.counters import read_acceptance
+from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.drafters.shipped import (
     SHIPPED_DRAFTS,
     SHIPPED_TARGET,
@@ -48,10 +49,11 @@ def read_prompts(gsm8k, spec_bench):
     return prompts
 
 
-def count_tokens(llm, prompts, temperature, max_tokens):
-    """The acceptance of each row."""
+def count_tokens(llm, prompts, temperature, max_tokens, samples=1):
+    """The acceptance of each row. Spec-Bench is small, so it can be sampled often."""
     totals = defaultdict(Acceptance)
     for (benchmark, task), texts in prompts.items():
+        texts = texts * (samples if task and temperature else 1)
         before = read_acceptance(llm)
         params = [
             SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
@@ -90,6 +92,13 @@ def main():
     parser.add_argument("--draft", default=str(SHIPPED_DRAFTS["dflash"]))
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument(
+        "--samples",
+        type=positive,
+        default=1,
+        help="of each Spec-Bench prompt, when sampling",
+    )
+    parser.add_argument("--dtype", default="auto")
     args = parser.parse_args()
     prompts, engines = read_prompts(args.gsm8k, args.spec_bench), {}
     for name in args.setups:
@@ -97,10 +106,14 @@ def main():
         spec = shipped_config("dflash") | dict(
             model=args.draft, draft_sample_method=drafts, rejection_sample_method=method
         )
-        engines[name] = [start(ours, args.target, spec) for ours in (False, True)]
+        engines[name] = [
+            start(ours, args.target, spec, dtype=args.dtype) for ours in (False, True)
+        ]
     for name, pair in engines.items():
         for engine in pair:
-            engine.submit(count_tokens, prompts, SETUPS[name][0], args.max_tokens)
+            engine.submit(
+                count_tokens, prompts, SETUPS[name][0], args.max_tokens, args.samples
+            )
     report = Report("acceptance")
     for name, pair in engines.items():
         stock, ours = (engine.result() for engine in pair)

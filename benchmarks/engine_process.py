@@ -2,6 +2,9 @@
 
 import multiprocessing
 import os
+import time
+
+import torch
 
 from vllm import LLM
 
@@ -14,17 +17,56 @@ SPECULATORS = {
     "embedded dspark": ("DSparkSpeculator", "EmbeddedDSparkSpeculator"),
     "mtp": ("MTPSpeculator", "BurstMTPSpeculator"),
 }
+TIMED = "load_model", "propose", "capture"
 
 
 def runner_of(llm):
     return llm.llm_engine.model_executor.driver_worker.worker.model_runner
 
 
+def in_waves(sizes):
+    """Groups of names whose engines, of these many GiB, fit on the card together."""
+    room, waves = torch.cuda.get_device_properties(0).total_memory / 2**30 - 3, []
+    for name, size in sizes.items():
+        fitting = (wave for wave in waves if sum(map(sizes.get, wave)) + size <= room)
+        if (wave := next(fitting, None)) is None:
+            waves.append(wave := [])
+        wave.append(name)
+    return waves
+
+
+def _time_speculator(seconds):
+    """Adds up the speculator's calls: loading, compiling and capturing, at first."""
+    from vllm.v1.worker.gpu import model_runner
+
+    def timed(call):
+        def run(*args, **named):
+            began = time.monotonic()
+            result = call(*args, **named)
+            seconds.append(time.monotonic() - began)
+            return result
+
+        return run
+
+    def build(*args, real=model_runner.init_speculator, **named):
+        speculator = timed(real)(*args, **named)
+        for name in TIMED:
+            setattr(speculator, name, timed(getattr(speculator, name)))
+        return speculator
+
+    model_runner.init_speculator = build
+
+
 def _serve(pipe, ours, target, drafter, options):
     os.environ.update(VLLM_BURST=str(int(ours)), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    began, seconds = time.monotonic(), []
+    _time_speculator(seconds)
     # The cache has a fixed size, so an engine need not find most of the card free.
     llm = LLM(target, gpu_memory_utilization=0.05, **options)
     runner = runner_of(llm)
+    llm.start_up = time.monotonic() - began, sum(seconds)
+    for name in TIMED:
+        delattr(runner.speculator, name)
     live = type(runner.speculator).__name__, type(runner.rejection_sampler).__name__
     assert live == (SPECULATORS[drafter][ours], VERIFIERS[ours]), live
     while True:

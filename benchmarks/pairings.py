@@ -1,6 +1,6 @@
 """Time steps of public targets and drafts, stock's and ours, with random weights.
 
-The largest pair of engines takes about 125 GiB.
+The largest pair of engines takes about 85 GiB. Those that fit start side by side.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.engine_process import in_waves
 from benchmarks.report import Report
 from benchmarks.step_timer import compare_steps, prepare, start
 from vllm.entrypoints.burst.option_types import positive
@@ -34,11 +35,12 @@ class Pairing(NamedTuple):
     drafter: str
     drafts: int
     options: dict
+    gib: int = 42  # of each engine
 
 
 PAIRINGS = {
-    "dspark": Pairing("Qwen3-8B", "dspark_qwen3_8b_block7", "dspark", 7, {}),
-    "dflash2": Pairing("Qwen3.8-27B", "Qwen3.8-27B-DFlash2", "dflash2", 7, HYBRID),
+    "dspark": Pairing("Qwen3-8B", "dspark_qwen3_8b_block7", "dspark", 7, {}, 24),
+    "dflash2": Pairing("Qwen3.8-27B", "Qwen3.8-27B-DFlash2", "dflash2", 7, HYBRID, 40),
     "fp8-cache": Pairing(
         "Qwen3.6-35B-A3B",
         "Qwen3.6-35B-A3B-DFlash",
@@ -53,6 +55,7 @@ PAIRINGS = {
         "dflash",
         7,
         {"trust_remote_code": True},
+        13,
     ),
     "deepseek-v4": Pairing(
         "DeepSeek-V4-Flash-0731-with-DSpark",
@@ -108,7 +111,23 @@ def small_deepseek(config):
     config["dspark_target_layer_ids"] = [3, 4, 5]
 
 
+def keep_layers(config, kinds):
+    text = config.get("text_config", config)
+    text["num_hidden_layers"], text["layer_types"] = len(kinds), kinds
+
+
+def spread_taps(config, depth):
+    """Of a draft, over a target that has lost layers."""
+    options = config.get("dflash_config", config)
+    count = len(options["target_layer_ids"])
+    options["target_layer_ids"] = [i * (depth - 1) // count for i in range(count)]
+    config["num_target_layers"] = depth
+
+
 CHANGES = {
+    # Two whole ones, with the recurrent states of their drafts, overflow an H200.
+    "Qwen3.8-27B": lambda c: keep_layers(c, c["text_config"]["layer_types"][:32]),
+    "Qwen3.8-27B-DFlash2": lambda config: spread_taps(config, 32),
     "Qwen3.6-35B-A3B": in_fp8_blocks,
     "MiMo-V2.5-Pro": small_mimo,
     "MiMo-V2.5-Pro-FP4-DFlash": small_mimo_draft,
@@ -116,14 +135,14 @@ CHANGES = {
 }
 
 
-def save_model(file, home):
+def save_model(file, home, changes=CHANGES):
     """A folder with no weights, of a model that fits on one GPU."""
     try:
         config = json.loads(file.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot read {file}: {error}")
     config.pop("auto_map", None)
-    if change := CHANGES.get(file.stem):
+    if change := changes.get(file.stem):
         change(config)
     folder = Path(home, file.stem)
     folder.mkdir(exist_ok=True)
@@ -133,10 +152,10 @@ def save_model(file, home):
     return str(folder)
 
 
-def arguments_of(pairing, configs, home):
+def arguments_of(pairing, configs, home, changes=CHANGES):
     """The target, drafter and speculative config."""
     target, draft = (
-        name and save_model(configs / f"{name}.json", home)
+        name and save_model(configs / f"{name}.json", home, changes)
         for name in (pairing.target, pairing.draft)
     )
     method = METHODS.get(pairing.drafter, pairing.drafter)
@@ -144,17 +163,12 @@ def arguments_of(pairing, configs, home):
     return target, pairing.drafter, spec
 
 
-def compare(report, name, arguments, rounds):
-    options = dict(PAIRINGS[name].options, kv_cache_memory_bytes=4 << 30)
+def start_pair(name, arguments):
+    options = dict(PAIRINGS[name].options, kv_cache_memory_bytes=6 << 30)
     pair = [start(ours, *arguments, BATCHES, **options) for ours in (False, True)]
     for engine in pair:
         engine.submit(prepare, BATCHES, CASES)
-    for engine in pair:
-        engine.result()
-    for count, case in product(BATCHES, CASES):
-        compare_steps(report, f"{name}, B={count}, {case}", pair, count, case, rounds)
-    for engine in pair:
-        engine.close()
+    return pair
 
 
 def main():
@@ -168,8 +182,16 @@ def main():
     with tempfile.TemporaryDirectory() as home:
         jobs = {n: arguments_of(PAIRINGS[n], args.configs, home) for n in args.only}
         report = Report("pairings")
-        for name, arguments in jobs.items():
-            compare(report, name, arguments, args.rounds)
+        for wave in in_waves({name: 2 * PAIRINGS[name].gib for name in jobs}):
+            pairs = {name: start_pair(name, jobs[name]) for name in wave}
+            engines = [engine for pair in pairs.values() for engine in pair]
+            for engine in engines:
+                engine.result()
+            for (name, pair), count, case in product(pairs.items(), BATCHES, CASES):
+                row = f"{name}, B={count}, {case}"
+                compare_steps(report, row, pair, count, case, args.rounds)
+            for engine in engines:
+                engine.close()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Tokens a step of DFlash2, DSpark and an FP8 KV cache, against the DFlash draft."""
+"""Tokens a step of the shipped drafts: each head, the lean path and an FP8 KV cache."""
 
 import argparse
+from itertools import product
 from pathlib import Path
 
 from benchmarks.acceptance import count_tokens, read_prompts, start
@@ -8,12 +9,24 @@ from benchmarks.report import Report
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, shipped_config
 
-# The shipped draft and the KV cache's dtype. The first is the baseline.
+BENCHMARKS = "GSM8K", "Spec-Bench"
+EXACT = dict(draft_weights="original", draft_head="full")
+LEAN = dict(draft_weights="fp8", draft_head="shortlist")
+# The shipped draft, its options, the KV cache's dtype, and the setup to compare with.
 SETUPS = {
-    "DFlash": ("dflash", "auto"),
-    "DFlash2": ("dflash2", "auto"),
-    "DSpark": ("dspark", "auto"),
-    "DFlash with an FP8 KV cache": ("dflash", "fp8"),
+    "DFlash, exact": ("dflash", EXACT, "auto", None),
+    "DFlash2, exact": ("dflash2", EXACT, "auto", "DFlash, exact"),
+    "DSpark, exact": ("dspark", EXACT, "auto", "DFlash, exact"),
+    "DFlash": ("dflash", LEAN, "auto", "DFlash, exact"),
+    "DFlash2": ("dflash2", LEAN, "auto", "DFlash2, exact"),
+    "DSpark": ("dspark", LEAN, "auto", "DSpark, exact"),
+    "DFlash, int8": (
+        "dflash",
+        LEAN | {"draft_weights": "int8"},
+        "auto",
+        "DFlash, exact",
+    ),
+    "DFlash with an FP8 KV cache": ("dflash", LEAN, "fp8", "DFlash"),
 }
 
 
@@ -33,21 +46,24 @@ def main():
         for task, texts in read_prompts(args.gsm8k, args.spec_bench).items()
     }
     engines = {}
-    for setup, (name, cache) in SETUPS.items():
-        options = dict(dtype=args.dtype, kv_cache_dtype=cache)
-        engines[setup] = start(True, args.target, shipped_config(name), name, **options)
+    for setup, (name, options, cache, _) in SETUPS.items():
+        spec = shipped_config(name) | {"speculator_options": options}
+        engines[setup] = start(
+            True, args.target, spec, name, dtype=args.dtype, kv_cache_dtype=cache
+        )
     for engine in engines.values():
         engine.submit(count_tokens, prompts, 0.0, args.max_tokens)
-    baseline, report = engines.pop("DFlash").result(), Report("shipped")
-    for setup, engine in engines.items():
-        for case, acceptance in engine.result().items():
+    results = {setup: engine.result() for setup, engine in engines.items()}
+    report = Report("shipped")
+    for (setup, (*_, baseline)), case in product(SETUPS.items(), BENCHMARKS):
+        if baseline:
             report.add(
-                f"{case}, {setup}",
-                baseline[case].tokens_a_step,
-                acceptance.tokens_a_step,
+                f"{case}, {setup} against {baseline}",
+                results[baseline][case].tokens_a_step,
+                results[setup][case].tokens_a_step,
                 "tokens a step",
                 more_is_better=True,
-                steps=acceptance.steps,
+                steps=results[setup][case].steps,
             )
 
 

@@ -29,14 +29,13 @@ def start(ours, target, drafter, spec, batches, **options):
         load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
-        max_model_len=1024,
         max_num_seqs=max(batches),
         max_num_batched_tokens=8192,
         kernel_config=dict(enable_jit_warmup=False, enable_cutedsl_warmup=False),
         compilation_config=dict(
             cudagraph_capture_sizes=[count * (drafts + 1) for count in batches]
         ),
-        **options,
+        **{"max_model_len": 1024} | options,
     )
 
 
@@ -53,8 +52,11 @@ def prepare(llm, batches, samplings):
     torch.cuda.reset_peak_memory_stats()
 
 
-def time_steps(llm, count, sampling):
-    """Milliseconds of each step, draft and verification while all requests decode."""
+def time_steps(llm, count, sampling, context=PROMPT_TOKENS, idle_cycles=0):
+    """Milliseconds of each step, draft and verification while all requests decode.
+
+    Behind a small target, `idle_cycles` before each draft let the host get ahead.
+    """
     runner, events, full = runner_of(llm), defaultdict(list), []
     verifier, propose = runner.rejection_sampler, runner.speculator.propose
     width = runner.speculator.num_speculative_steps + 1
@@ -78,10 +80,12 @@ def time_steps(llm, count, sampling):
     def timed_propose(batch, *args, **named):
         if not batch.num_draft_tokens:
             return propose(batch, *args, **named)
+        if idle_cycles:
+            torch.cuda._sleep(idle_cycles)  # noqa: SLF001
         return timed("draft", propose, batch, *args, **named)
 
     runner.rejection_sampler, runner.speculator.propose = TimedVerifier(), timed_propose
-    prompts = torch.randint(100_000, (count, PROMPT_TOKENS)).tolist()
+    prompts = torch.randint(100_000, (count, context)).tolist()
     params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, **sampling)
     llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
     torch.cuda.synchronize()

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support import relative_error, tiny
-from tests.support.drafts import SYNTHETIC, check_with_rollback, mean_error
+from tests.support import families, relative_error, tiny
+from tests.support.drafts import SYNTHETIC, check_with_rollback, mean_error, regret
 from tests.support.engines import (
     ON_GPU,
     OUR_DFLASH2,
@@ -37,6 +37,19 @@ def test_mtp(kind, tmp_path, monkeypatch):
         check_with_rollback(llm, family, tiny.prompts(40, 3), 16)
         if kind is MiMo:
             check_sampled_drafts(llm, family)
+
+
+@pytest.mark.parametrize(("kind", "weights"), [(Qwen, "fp8"), (DeepSeek, "original")])
+def test_lean_mtp(kind, weights, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    for shape in (families.SHAPE, families.QWEN):
+        monkeypatch.setitem(shape, "vocab_size", 4100)
+    family = kind(tmp_path)
+    spec = mtp(speculator_options=dict(draft_weights="fp8", draft_head="shortlist"))
+    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    with start(family, spec, live) as llm:
+        assert llm.collective_rpc("lean_parts") == [(weights, 1)]
+        assert regret(llm, family) < 0.1
 
 
 def check_sampled_drafts(llm, oracle):

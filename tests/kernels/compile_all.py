@@ -11,17 +11,26 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from tests.kernels.test_block_layout import make_inputs
+from tests.kernels.test_cache_write import write_inputs
 from tests.kernels.test_walk import walk_inputs
 from vllm.model_executor.drafters.links import LinkKind
+from vllm.model_executor.kernels.burst import activations, overlap
+from vllm.model_executor.kernels.burst.activations import FP8, Scaled
 from vllm.model_executor.kernels.burst.block_conv import block_conv_triton
+from vllm.model_executor.kernels.burst.cache_write import cache_write_triton
+from vllm.model_executor.kernels.burst.head import Sketch
+from vllm.model_executor.kernels.burst.head import kernels as head
 from vllm.model_executor.kernels.burst.norm_rope import norm_rope_triton
+from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm_triton
 from vllm.v1.worker.gpu.spec_decode.burst.block_layout import lay_out_triton
 from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.burst.recent_context import Bound, drop_pages_triton
 from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
 from vllm.v1.worker.gpu.spec_decode.burst.walk.kernel import walk
 
 CPU, VOCAB = torch.device("cpu"), 151_936
+SHARED_BYTES = {"90": 227 << 10, "100": 227 << 10, "120": 99 << 10}
 WALKS = [
     (LinkKind.SELECTOR, 16, True),
     (LinkKind.VANILLA, 512, False),
@@ -43,7 +52,9 @@ class NoDevice:
 
 def compile_only(kernel, grid):
     def run(*args, **named):
-        assert kernel.run(*args, grid=grid, warmup=True, **named).asm["cubin"]
+        compiled = kernel.run(*args, grid=grid, warmup=True, **named)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_BYTES[sys.argv[1]], kernel
         print("compiled", kernel.fn.__name__)
 
     return run
@@ -59,6 +70,8 @@ def main():
     logits = torch.zeros(7, VOCAB, dtype=torch.bfloat16)
     launch.sample_drafts(logits, zero, zero, cache.settings, cache.proposals, False)
     launch.sample_drafts(logits[:1], zero, zero, *cache.draws, zero[0])
+    names = torch.zeros(7, 128, dtype=torch.int64)
+    launch.sample_drafts(names.float(), zero, zero, *cache.draws, None, names)
     for kind, size, fp64 in WALKS:
         inputs = walk_inputs(kind, 1, 7, size, 256, torch.bfloat16, kind % 2, CPU)
         for draws in (None, cache.draws._replace(fp64=fp64)):
@@ -68,6 +81,25 @@ def main():
     lay_out_triton(*make_inputs([(3, 8, 1)], 8, device=CPU))
     heads, weight = torch.zeros(1, 2, 40, 128).bfloat16(), torch.ones(128).bfloat16()
     norm_rope_triton(heads, weight, weight[None], weight[None], zero, 8, 1e-6, True)
+    compile_draft_kernels()
+
+
+def compile_draft_kernels():
+    overlap.can_overlap = lambda device: True
+    x = torch.zeros(128, 1024, dtype=torch.bfloat16)
+    activations.add_norm_triton(x[None], x, x[0], 1e-6, FP8)
+    inputs = activations.narrow_triton(x, FP8, False)
+    for rows in (1, 64, 128):
+        some = Scaled(inputs.values[:rows], inputs.scales)
+        scaled_gemm_triton(some, inputs, None, x.dtype, True)
+    scaled_gemm_triton(Scaled(x), Scaled.of(x, torch.int8), x[0], x.dtype, False)
+    sketch = Sketch.of(x)
+    for rows in (1, 64, 128):
+        found = head.candidates(x[:rows], sketch, x, 1)
+    head.keep_best(*found, 1)
+    cache_write_triton(*write_inputs(2, 0, 128, x.dtype, FP8, CPU), 1.0, None)
+    table = torch.zeros(1, 8, dtype=torch.int32)
+    drop_pages_triton([(table, 16)], table[0, :1], Bound(4096, 16))
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ import pytest
 import torch
 from triton.runtime import interpreter as triton_interpreter
 
+from vllm import _custom_ops
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.attention import attention
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.plugins.burst import interpreter
 from vllm.plugins.burst.sampler import BurstRejectionSampler
+from vllm.v1.attention.backends import flash_attn, triton_attn
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu import model_runner
@@ -40,6 +42,12 @@ def parameters(function):
         (DSparkSpeculator, "self._sample_sequential(num_reqs, head_hidden)"),
         (DSparkSpeculator, "self._try_enable_sharded_sequential_sampling()"),
         (DraftModelSpeculator, "def _maybe_predict_acceptance("),
+        (attention, "self.query_quant(query, self._q_scale)"),
+        (flash_attn, "layer._k_scale,\n            layer._v_scale,"),
+        (flash_attn, "kv_cache.transpose(1, 2).split(self.head_size, dim=-1)"),
+        (triton_attn, "kv_cache.transpose(1, 2).split(self.head_size, dim=-1)"),
+        (_custom_ops, "_C.cutlass_scaled_mm(out, a, b, scale_a, scale_b, bias)"),
+        (model_runner, 'getattr(draft_model, "refresh_derived_weights", None)'),
         (attention, "layer._k_scale_float = "),
         (attention, "layer._v_scale_float = "),
         (qwen_gdn_linear_attn, "= gather_initial_states("),

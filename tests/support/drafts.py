@@ -55,6 +55,21 @@ def mean_error(llm, oracle):
     return sum(errors) / len(errors)
 
 
+def regret(llm, oracle, run=None, eager=False):
+    """By how many standard deviations a draft falls short of the oracle's best.
+
+    That is about 3.8 for a token at random.
+    """
+    run = run or (lambda: generate(llm, tiny.prompts(40, 7), greedy(10)))
+    gaps = []
+    for text, drafted in record(llm, run, eager)[1]:
+        scores = oracle.draft_scores(text, drafted.anchor, drafted.tokens)
+        chosen = scores.gather(1, torch.tensor(drafted.tokens)[:, None])[:, 0]
+        spread = scores[scores.isfinite()].std()
+        gaps.append(((scores.amax(1) - chosen) / spread).clamp(max=4))
+    return float(torch.cat(gaps).mean())
+
+
 def check_with_rollback(llm, oracle, prompts, tokens=24):
     """Drafts are accepted up to any depth, and the text and drafts stay right."""
     script = [oracle.continued(prompt, tokens) for prompt in prompts]

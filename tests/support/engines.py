@@ -20,6 +20,8 @@ NO_DRAFT = ["NoneType"] * 3
 ON_GPU = DEVICE.type == "cuda"
 # FlashAttention has no fp32, so exact comparisons run on the CPU.
 DTYPE = "float16" if ON_GPU else "float32"
+# What makes drafts comparable with an oracle's. Without a GPU these are the defaults.
+EXACT = dict(draft_weights="original", draft_head="full")
 
 
 def dflash(draft, drafts=7, **options):
@@ -49,7 +51,7 @@ def engine(target, spec=None, expect=OURS, burst="1", **options):
         compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         kernel_config={"enable_jit_warmup": False},
     )
-    llm = None
+    llm, spec = None, spec and {"speculator_options": EXACT} | spec
     try:
         with patch.dict(os.environ, VLLM_BURST=burst):
             llm = LLM(target, speculative_config=spec, **defaults | options)

@@ -48,15 +48,21 @@ class Oracle:
         empty = torch.full_like(logits, -torch.inf)
         return empty.scatter(1, candidates[:, 0], q[:, 0].log())
 
+    def dropped(self, length):
+        """The positions that a block which ends at `length` does not see."""
+        return ()
+
     def draft_hidden(self, text, anchor, depth):
         layers = self.target(torch.tensor([text[:anchor]]), output_hidden_states=True)
         block = torch.tensor([[text[anchor]] + [self.draft.mask_token_id] * depth])
         scale = self.draft.config.dflash_config.get("input_embedding_scale", 1)
+        dropped = self.dropped(anchor + depth + 1)
+        seen = torch.tensor([p for p in range(anchor + depth + 1) if p not in dropped])
         hidden = self.draft(
-            torch.arange(anchor + depth + 1)[None],
+            seen[None],
             noise_embedding=self.target.get_input_embeddings()(block) * scale,
             target_hidden=extract_context_feature(
                 layers.hidden_states, self.draft.target_layer_ids
-            ),
+            )[:, seen[seen < anchor]],
         )
         return hidden[0, 1:]

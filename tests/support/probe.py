@@ -4,6 +4,9 @@ import random
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file
+
+from vllm.model_executor.drafters.links import Shortlist
 
 
 class Drafted(NamedTuple):
@@ -16,9 +19,10 @@ class Drafted(NamedTuple):
 
 
 def spread(shortlist, speculator):
-    """The scores of the latest walk, by token id."""
-    rows, _, d2t = shortlist
-    scores = speculator.path.scores[: len(rows)]
+    """The scores of the latest walk or else of the shortlist, by token id."""
+    rows, scores, d2t = shortlist
+    if hasattr(speculator, "path"):
+        scores = speculator.path.scores[: len(rows)]
     logits = scores.new_full((len(rows), speculator.vocab_size), -torch.inf)
     return logits.scatter(1, rows if d2t is None else rows + d2t[rows], scores)
 
@@ -30,6 +34,29 @@ class Probe:
         parts += (getattr(runner.speculator, "model", None),)
         return [type(part).__name__ for part in parts]
 
+    def lean_parts(self):
+        speculator = self.model_runner.speculator
+        return speculator.weight_format, len(speculator.heads)
+
+    def step_times(self):
+        timer = self.model_runner.rejection_sampler.timer
+        return timer.steps, timer.milliseconds
+
+    def update_draft(self, file, by_layer):
+        """As the base's weight transfer does it, or else straight."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader import reload
+
+        speculator = self.model_runner.speculator
+        with set_current_vllm_config(self.vllm_config), torch.device(self.device):
+            if by_layer:
+                reload.initialize_layerwise_reload(speculator.model)
+            speculator.model.load_weights(load_file(file).items())
+            if by_layer:
+                reload.finalize_layerwise_reload(
+                    speculator.model, speculator.draft_model_config
+                )
+
     def draft_cache_dtypes(self):
         attentions = self.model_runner.speculator.model.model.attentions
         return {attention.attn.kv_cache.dtype for attention in attentions}
@@ -37,12 +64,15 @@ class Probe:
     def record_drafts(self, eager, script):
         self.script = script
         speculator, self.drafted, logits = self.model_runner.speculator, [], []
-        shortlists = []
+        shortlists, self.propose = [], speculator.propose
 
         def compute_logits(*args, **named):
             model = speculator.model
             logits.append(type(model).compute_logits(model, *args, **named))
-            return logits[-1]
+            result = logits[-1]
+            if isinstance(result, Shortlist):
+                logits[-1] = spread(result, speculator)
+            return result
 
         def shortlist(hidden):
             shortlists.append(
@@ -54,7 +84,7 @@ class Probe:
             logits.clear()
             if eager:
                 named["is_profile"] = True  # Which skips the graph, and nothing else.
-            tokens = type(speculator).propose(speculator, batch, *args, **named)
+            tokens = self.propose(batch, *args, **named)
             if named["num_speculative_tokens"] == 0:  # All are in mid prefill.
                 return tokens
             if shortlists:
@@ -118,5 +148,5 @@ class Probe:
     def take_drafts(self):
         speculator = self.model_runner.speculator
         del speculator.model.compute_logits, speculator.model.shortlist
-        del speculator.propose
+        speculator.propose = self.propose
         return self.drafted

@@ -209,6 +209,18 @@ def test_drafts_drawn_a_depth_at_a_time_equal_a_whole_blocks(path):
     torch.testing.assert_close(stepwise.probs, whole.probs, atol=1e-6, rtol=1e-4)
 
 
+@pytest.mark.parametrize("path", [launch, reference], ids=["kernel", "reference"])
+def test_a_shortlist_gives_the_drafts_of_its_whole_row(path):
+    settings = settings_of(EVERY_KIND[:4], random_seeds(4, 0))
+    logits, slots = torch.randn(12, 300).to(DEVICE), tensor([2, 0, 3, 1], torch.int32)
+    whole, short = (empty_proposals(4, 3) for _ in range(2))
+    given = slots, slots.long() + 9, settings
+    expected = reference.sample_drafts(logits, *given, whole, False)
+    best, names = logits.topk(128)
+    assert path.sample_drafts(best, *given, short, False, None, names).equal(expected)
+    assert short.tokens.sort().values.equal(whole.tokens.sort().values)
+
+
 def test_a_greedy_batch_launches_no_sampling_or_block_kernel(monkeypatch):
     for module, names in (
         (launch.scan, ["draw_kernel", "resample_kernel"]),

@@ -6,20 +6,32 @@ from typing import cast
 import torch
 from torch import nn
 
-from vllm.compilation.decorators import support_torch_compile
 from vllm.config import VllmConfig
 from vllm.model_executor.drafters.description import DraftDescription
-from vllm.model_executor.drafters.layers import BlockAttention, BlockLayer
+from vllm.model_executor.drafters.layers import BlockAttention, BlockLayer, normed
+from vllm.model_executor.drafters.narrow import (
+    NarrowLinearMethod,
+    input_dtype,
+    narrow_layers,
+    project,
+)
+from vllm.model_executor.kernels.burst.activations import Scaled, narrow
+from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
+PROJECTIONS = {"fc", "kernel_projection"}
+PROJECTIONS |= {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
 
-@support_torch_compile
+
 class Backbone(nn.Module):
-    """`write_context` caches the target's features, and `forward` runs the blocks."""
+    """`write_context` caches the target's features, and `forward` runs the blocks.
+
+    Its kernels are fused by hand, so it is not compiled.
+    """
 
     def __init__(
         self,
@@ -80,9 +92,10 @@ class Backbone(nn.Module):
         copy of the weights. A reload keeps the addresses that graphs captured.
         """
         names = ["k_norm.weight"]
-        methods = [attention.qkv_proj.quant_method for attention in self.attentions]
-        if all(type(method) is UnquantizedLinearMethod for method in methods):
+        methods = {type(each.qkv_proj.quant_method) for each in self.attentions}
+        if methods in ({UnquantizedLinearMethod}, {NarrowLinearMethod}):
             names += ["qkv_proj.weight"]
+            names += ["qkv_proj.weight_scale"] if NarrowLinearMethod in methods else []
             names += ["qkv_proj.bias"] if self.draft.attention_bias else []
         for name in names:
             parts = [attention.get_parameter(name) for attention in self.attentions]
@@ -90,6 +103,16 @@ class Backbone(nn.Module):
                 self.stacks[name] = parts[0].new_empty(len(parts), *parts[0].shape)
             for part, place in zip(parts, self.stacks[name], strict=True):
                 part.data = place.copy_(part.data)
+
+    def narrow_weights(self, dtype: torch.dtype) -> int:
+        count = narrow_layers(self, PROJECTIONS, dtype)
+        self.stacks.clear()
+        self.process_weights_after_loading()
+        return count
+
+    def fuse_cache_writes(self, wanted: bool) -> None:
+        for attention in self.attentions:
+            attention.fuses_write = wanted and attention.can_fuse_write
 
     def write_context(
         self,
@@ -102,33 +125,36 @@ class Backbone(nn.Module):
         slots: Sequence[torch.Tensor] | None,
     ) -> None:
         attentions = self.attentions
-        # Outside a compiled graph, the module's own forward is several launches.
-        context = torch.rms_norm(
-            self.fc(features.to(self.fc.params_dtype)),
-            self.hidden_norm.weight.shape,
-            self.hidden_norm.weight,
-            self.draft.norm_eps,
-        )
-        _, keys, values = attentions[0].split(
-            self._project(context), positions, self.stacks["k_norm.weight"]
-        )
+        first, k_norms = attentions[0], self.stacks["k_norm.weight"]
+        x = narrow(features.to(self.fc.params_dtype), input_dtype(self.fc))
+        projected = self._project(project(self.fc, x, may_split=True))
+        if slots and all(attention.fuses_write for attention in attentions):
+            layers = list(map(BlockAttention.destination, attentions, slots))
+            if len({(c.shape[1:], c.stride(), c.dtype) for c, *_ in layers}) == 1:
+                first.write(projected, positions, k_norms, layers)
+                return
+        _, keys, values = first.split(projected, positions, k_norms)
         for index, layer_slots in enumerate(slots or ()):
             layer = attentions[index].attn
             layer.impl.do_kv_cache_update(  # type: ignore[attr-defined]
                 layer, keys[index], values[index], layer.kv_cache, layer_slots
             )
 
-    def _project(self, context: torch.Tensor) -> torch.Tensor:
-        """[layers, tokens, keys and values]"""
-        attentions = self.attentions
+    def _project(self, parts: torch.Tensor) -> torch.Tensor:
+        """[layers, tokens, keys and values] of the context before its norm."""
+        attentions, weights = self.attentions, self.stacks.get("qkv_proj.weight")
         kv_rows = slice(attentions[0].num_heads * self.draft.head_dim, None)
-        if "qkv_proj.weight" not in self.stacks:
+        dtype = parts.dtype if weights is None else input_dtype(attentions[0].qkv_proj)
+        x, _ = normed(parts, None, self.hidden_norm, dtype)
+        if weights is None:
             # Quantized weights mean nothing without their own scales and kernel.
-            return torch.stack([a.qkv_proj(context)[:, kv_rows] for a in attentions])
-        projected = torch.bmm(
-            context.expand(len(attentions), -1, -1),
-            self.stacks["qkv_proj.weight"][:, kv_rows].mT,
-        )
+            return torch.stack([a.qkv_proj(x.values)[:, kv_rows] for a in attentions])
+        if (scales := self.stacks.get("qkv_proj.weight_scale")) is not None:
+            stack = Scaled(weights[:, kv_rows], scales[:, kv_rows])
+            projected = scaled_gemm(x, stack, None, parts.dtype)
+        else:
+            context = x.values.expand(len(attentions), -1, -1)
+            projected = torch.bmm(context, weights[:, kv_rows].mT)
         if self.draft.attention_bias:
             projected += self.stacks["qkv_proj.bias"][:, None, kv_rows]
         return projected
@@ -142,7 +168,7 @@ class Backbone(nn.Module):
             update = torch.where(masked, self.mask_embedding, update)
         if self.embedding_scale != 1:
             update = update * self.embedding_scale
-        stream = None
+        update, stream = update[None], None
         for layer in self.layers:
             update, stream = layer(update, stream, positions)
-        return self.norm(update, stream)[0]
+        return normed(update, stream, self.norm, update.dtype)[0].values

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.drafters import checkpoint
 from vllm.model_executor.drafters.backbone import Backbone
 from vllm.model_executor.drafters.description import DraftDescription
+from vllm.model_executor.drafters.head import ShortlistHead
 from vllm.model_executor.drafters.links import Links, Shortlist
 from vllm.model_executor.drafters.placement import (
     FUSED,
@@ -49,6 +50,7 @@ class DFlashDrafter(nn.Module):
         self.shortlister = LogitsProcessor(
             min(draft.head_vocab_size, self.target_vocab_size)
         )
+        self.head: ShortlistHead | None = None
         # Row i of a reduced head scores token i + d2t[i].
         self.d2t = None
         if draft.reduces_vocabulary:
@@ -84,6 +86,8 @@ class DFlashDrafter(nn.Module):
 
     def shortlist(self, hidden: torch.Tensor) -> Shortlist:
         """The best of `compute_logits`, without gathering it across ranks."""
+        if self.head is not None:
+            return self.head(self.lm_head, hidden)._replace(d2t=self.d2t)
         rows, logits = self.shortlister.get_top_k_tokens(
             self.lm_head, hidden, self.shortlist_size
         )

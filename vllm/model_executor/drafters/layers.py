@@ -1,15 +1,25 @@
 """One decoder layer of a block drafter."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import nn
 
 from vllm.config import CacheConfig
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.drafters.description import (
     ConvShape,
     DraftDescription,
     LayerMask,
 )
+from vllm.model_executor.drafters.narrow import input_dtype, project
+from vllm.model_executor.kernels.burst.activations import FP8, Scaled, add_norm, narrow
 from vllm.model_executor.kernels.burst.block_conv import block_conv
+from vllm.model_executor.kernels.burst.cache_write import (
+    Destination,
+    Rotation,
+    cache_write,
+)
 from vllm.model_executor.kernels.burst.norm_rope import norm_rope
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
@@ -22,6 +32,20 @@ from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 from vllm.model_executor.models.qwen3 import Qwen3MLP
+
+PLAIN_BACKENDS = "FLASH_ATTN", "TRITON_ATTN"
+PLAIN_CACHE_DTYPES = "auto", "float16", "bfloat16", "fp8", "fp8_e4m3"
+
+
+def cache_scales(layer: Attention) -> list[torch.Tensor]:
+    """Of queries, keys and values. Every attention backend reads these names."""
+    return [layer._q_scale, layer._k_scale, layer._v_scale]  # noqa: SLF001
+
+
+def normed(
+    update: torch.Tensor, stream: torch.Tensor | None, norm: RMSNorm, dtype: torch.dtype
+) -> tuple[Scaled, torch.Tensor]:
+    return add_norm(update, stream, norm.weight, norm.variance_epsilon, dtype)
 
 
 class BlockConvolution(nn.Module):
@@ -49,7 +73,10 @@ class BlockConvolution(nn.Module):
         )
 
     def forward(
-        self, x: torch.Tensor, sublayer: nn.Module, *extra: torch.Tensor
+        self,
+        x: torch.Tensor,
+        sublayer: Callable[..., torch.Tensor],
+        *extra: torch.Tensor,
     ) -> torch.Tensor:
         before, after = self.kernel_projection(x).chunk(2, 1)
         x = sublayer(block_conv(x, self.base_kernel[0], before, self.width), *extra)
@@ -72,6 +99,7 @@ class BlockAttention(nn.Module):
         self.head_dim = draft.head_dim
         self.norm_eps = draft.norm_eps
         self.value_scale = draft.value_scale
+        self.fuses_write = False
         self.qkv_proj = QKVParallelLinear(
             draft.hidden_size,
             draft.head_dim,
@@ -136,10 +164,69 @@ class BlockAttention(nn.Module):
             values = values * self.value_scale
         return queries, keys, values
 
+    @property
+    def has_plain_pages(self) -> bool:
+        """Whether the backend keeps keys beside values, and plans from the device."""
+        on_cpu = (
+            self.k_norm.weight.is_cpu
+        )  # The portable platform's backend has no name.
+        return on_cpu or self.attn.attn_backend.get_name() in PLAIN_BACKENDS
+
+    @property
+    def can_fuse_write(self) -> bool:
+        scales = cache_scales(self.attn)
+        return (
+            self.has_plain_pages
+            and self.attn.kv_cache_dtype in PLAIN_CACHE_DTYPES
+            and all(scale.numel() == 1 for scale in scales)
+        )
+
+    def destination(self, slots: torch.Tensor) -> Destination:
+        cache = self.attn.kv_cache
+        cache = cache.view(FP8) if cache.itemsize == 1 else cache
+        return Destination(cache, slots, *cache_scales(self.attn)[1:])
+
+    def write(
+        self,
+        projected: torch.Tensor,
+        positions: torch.Tensor,
+        k_norms: torch.Tensor,
+        layers: Sequence[Destination],
+    ) -> torch.Tensor:
+        """As `split`, with keys and values going straight to the cache."""
+        attn, rope = self.attn, self.rope
+        in_fp8 = attn.query_quant is not None and attn.impl.supports_quant_query_input
+        rotation = Rotation(
+            self.q_norm.weight,
+            k_norms,
+            rope.cos_sin_cache,
+            positions,
+            self.norm_eps,
+            rope.is_neox_style,
+        )
+        return cache_write(
+            projected.unflatten(-1, (-1, self.head_dim)),
+            rotation,
+            layers,
+            self.value_scale,
+            cache_scales(attn)[0] if in_fp8 else None,
+        )
+
+    def attend(self, x: Scaled, positions: torch.Tensor) -> torch.Tensor:
+        """The heads' outputs, before their projection."""
+        projected, k_norms = project(self.qkv_proj, x), self.k_norm.weight[None]
+        by_layer = get_forward_context().slot_mapping
+        assert isinstance(by_layer, dict)
+        slots = by_layer.get(self.attn.layer_name)
+        if slots is None or not self.fuses_write:
+            parts = self.split(projected, positions, k_norms)
+            return self.attn(*(part[0].flatten(1) for part in parts))
+        queries = self.write(projected, positions, k_norms, [self.destination(slots)])
+        return self.attn(queries, None, None, output_dtype=projected.dtype)
+
     def forward(self, hidden: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        projected = self.qkv_proj(hidden)[None]
-        q, k, v = self.split(projected, positions, self.k_norm.weight[None])
-        return self.o_proj(self.attn(*(x[0].flatten(1) for x in (q, k, v))))
+        x = narrow(hidden, input_dtype(self.qkv_proj))
+        return self.o_proj(self.attend(x, positions))
 
 
 class BlockLayer(nn.Module):
@@ -180,16 +267,32 @@ class BlockLayer(nn.Module):
     def forward(
         self, update: torch.Tensor, stream: torch.Tensor | None, positions: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The next norm adds `update` to the residual `stream`."""
-        if stream is None:
-            normed, stream = self.input_layernorm(update), update
-        else:
-            normed, stream = self.input_layernorm(update, stream)
+        """The next norm adds `update` to the residual `stream`.
+
+        An update of [parts, rows, size] stands for its sum, and gives another such.
+        """
+        parts = update if update.dim() == 3 else update[None]
+        attention, mlp = self.self_attn, self.mlp
         if self.convolves:
-            update = self.attention_conv(normed, self.self_attn, positions)
+            dtype = update.dtype
+            x, stream = normed(parts, stream, self.input_layernorm, dtype)
+            parts = self.attention_conv(x.values, attention, positions)[None]
+            x, stream = normed(parts, stream, self.post_attention_layernorm, dtype)
+            parts = self.mlp_conv(x.values, self._mlp)[None]
         else:
-            update = self.self_attn(normed, positions)
-        normed, stream = self.post_attention_layernorm(update, stream)
-        if self.convolves:
-            return self.mlp_conv(normed, self.mlp), stream
-        return self.mlp(normed), stream
+            dtype = input_dtype(attention.qkv_proj)
+            x, stream = normed(parts, stream, self.input_layernorm, dtype)
+            x = narrow(attention.attend(x, positions), input_dtype(attention.o_proj))
+            parts = project(attention.o_proj, x, may_split=True)
+            dtype = input_dtype(mlp.gate_up_proj)
+            x, stream = normed(parts, stream, self.post_attention_layernorm, dtype)
+            parts = project(mlp.down_proj, self._gated(x), update.dim() == 3)
+        return parts if update.dim() == 3 else parts[0], stream
+
+    def _gated(self, x: Scaled) -> Scaled:
+        both = project(self.mlp.gate_up_proj, x)[0]
+        return narrow(both, input_dtype(self.mlp.down_proj), gated=True)
+
+    def _mlp(self, hidden: torch.Tensor) -> torch.Tensor:
+        x = narrow(hidden, input_dtype(self.mlp.gate_up_proj))
+        return project(self.mlp.down_proj, self._gated(x))[0]

@@ -36,3 +36,7 @@ class Shortlist(NamedTuple):
     rows: torch.Tensor  # [requests * K, candidates] of the head
     logits: torch.Tensor  # [requests * K, candidates] fp32
     d2t: torch.Tensor | None = None  # [head rows] row i is token i + d2t[i]
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        return self.rows if self.d2t is None else self.rows + self.d2t[self.rows]

@@ -11,6 +11,7 @@ from vllm.model_executor.drafters.description import (
     trained_block_size,
 )
 from vllm.plugins.burst import is_enabled
+from vllm.v1.worker.gpu.spec_decode.burst.options import Options
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
@@ -34,6 +35,16 @@ class BurstConfig(SpeculatorConfig):
     label: ClassVar[str]
     own_speculator: ClassVar[str]
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        inherited = (getattr(base, "supported_options", ()) for base in cls.__bases__)
+        cls.supported_options = frozenset({"speculator_options"}).union(*inherited)
+
+    @classmethod
+    def apply_options(cls, spec: "SpeculativeConfig") -> None:
+        super().apply_options(spec)
+        Options.of(spec)
+
     @property
     def speculator_class(self) -> str | None:  # type: ignore[override]
         if is_enabled():
@@ -50,8 +61,8 @@ class BurstConfig(SpeculatorConfig):
         return None
 
     def hash_factors(self) -> list[object]:
-        # The base leaves K out, but DFlash2's convolutions are compiled for it.
-        ours = [self.speculator_class, self.num_speculative_tokens]
+        # MTP's layers are compiled with the projections that the options gave them.
+        ours = [self.speculator_class, Options.of(self.spec_config).draft_weights]
         return [*super().hash_factors(), *ours]
 
 

@@ -8,20 +8,23 @@ from torch import nn
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.drafters.description import markov_shortlist
 from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
-from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposingSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.lean import LeanSpeculator
 from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors, Path, walk
 from vllm.v1.worker.gpu.spec_decode.burst.walk_speculator import previous_tokens
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 
 
-class EmbeddedDSparkSpeculator(ProposingSpeculator, DSparkSpeculator):
+class EmbeddedDSparkSpeculator(LeanSpeculator, DSparkSpeculator):
     model: Any
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
-        size = min(markov_shortlist(self.draft_model_config.hf_config), self.vocab_size)
-        scores = self.temperature.new_zeros(self.draft_tokens.numel(), size)
-        self.path = Path(self.draft_tokens, scores)
+        shape = self.draft_tokens.numel(), self.tokens_wanted
+        self.path = Path(self.draft_tokens, self.temperature.new_zeros(shape))
+
+    @property
+    def tokens_wanted(self) -> int:
+        return min(markov_shortlist(self.draft_model_config.hf_config), self.vocab_size)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         eager = self.speculative_config.enforce_eager
@@ -34,9 +37,10 @@ class EmbeddedDSparkSpeculator(ProposingSpeculator, DSparkSpeculator):
         length, width = self.num_speculative_steps, self.num_query_per_req
         rows = num_reqs * length
         hidden = head_hidden[self.sample_indices[:rows]]
-        logits, best = self.model.compute_draft_logits(hidden).topk(
-            self.path.scores.shape[1], sorted=False
-        )
+        shortlist = self.model.compute_draft_logits(hidden)
+        if not self.heads:
+            logits, best = shortlist.topk(self.tokens_wanted, sorted=False)
+            shortlist = Shortlist(best, logits.float())
         head = self.model.model.markov_head
         anchors = Anchors(
             self.input_buffers.input_ids[: num_reqs * width : width],
@@ -44,7 +48,7 @@ class EmbeddedDSparkSpeculator(ProposingSpeculator, DSparkSpeculator):
             self.sample_idx_mapping[:rows:length].contiguous(),
         )
         walk(
-            Shortlist(best, logits.float()),
+            shortlist,
             Links(LinkKind.VANILLA, head.markov_w1.weight, head.markov_w2.weight),
             anchors,
             self.draft_logits.draws if self.draft_logits else None,

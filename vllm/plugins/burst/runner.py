@@ -7,12 +7,13 @@ import torch
 
 from vllm.config import SpeculativeConfig, VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
-from vllm.plugins.burst import is_enabled
+from vllm.plugins.burst import is_enabled, timing
 from vllm.plugins.burst.config import BurstConfig, reason_for_stock
 from vllm.plugins.burst.sampler import BurstRejectionSampler
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.burst.options import Options
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
@@ -39,6 +40,8 @@ class SpeculatorChoice(BaseSpeculator):
         # The runner has no hook for this class. Rebinding the name leaves
         # `worker_cls` and `worker_extension_cls` free for the user.
         vars(model_runner)["RejectionSampler"] = build_rejection_sampler
+        if Options.of(vllm_config.speculative_config).time_steps:
+            timing.install()
         return resolve_obj_by_qualname(method.own_speculator)(vllm_config, device)
 
 

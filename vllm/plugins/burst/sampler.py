@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.metrics.logits import get_num_nans
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
 from vllm.v1.worker.gpu.spec_decode.burst.verify import (
     Batch,
     Kinds,
@@ -33,6 +34,7 @@ class BurstRejectionSampler(RejectionSampler):
 
     def __init__(self, sampler: Sampler, spec: SpeculativeConfig, device: torch.device):
         super().__init__(sampler, spec, device)
+        self.timer: StepTimer | None = None
         self.rule = Rule(
             num_drafts=self.num_speculative_steps,
             block=self.use_block_verification,
@@ -57,6 +59,8 @@ class BurstRejectionSampler(RejectionSampler):
         input_batch: InputBatch,
         draft_logits: DraftLogitsCache | None = None,
     ) -> SamplerOutput:
+        if self.timer:
+            self.timer.begin("verify")
         sampler, slots = self.sampler, input_batch.idx_mapping_np
         logprobs_dims = sampler.get_logprobs_dims(slots)
         has_processor = sampler.may_mask_logits[slots]

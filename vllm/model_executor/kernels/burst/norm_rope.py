@@ -20,6 +20,40 @@ def _weight(
     return tl.where(is_q, for_q, for_k)
 
 
+@triton.jit
+def load_turned(
+    source: tl.tensor,  # [heads, 1] where each starts
+    q_weight_ptr: tl.tensor,
+    k_weight_ptr: tl.tensor,
+    angles_ptr: tl.tensor,
+    eps: tl.tensor,
+    is_q: tl.tensor,
+    wanted: tl.tensor,
+    DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    NEOX: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Normed and rotated heads as pairs of channels, and which channels those are."""
+    pair = tl.arange(0, PAIRS)[None, :]
+    turns, exists = pair < ROTARY // 2, pair < DIM // 2  # The others turn by 0.
+    if NEOX:
+        left, right = pair, pair + DIM // 2
+        if ROTARY < DIM:
+            left = tl.where(turns, pair, pair + ROTARY // 2)
+            right = tl.where(turns, pair + ROTARY // 2, right)
+    else:
+        left, right = 2 * pair, 2 * pair + 1
+    a = tl.load(source + left, exists & wanted, 0.0).to(tl.float32)
+    b = tl.load(source + right, exists & wanted, 0.0).to(tl.float32)
+    cos = tl.load(angles_ptr + pair, turns, 1.0).to(tl.float32)
+    sin = tl.load(angles_ptr + pair + ROTARY // 2, turns, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / DIM + eps)
+    a *= scale * _weight(q_weight_ptr, k_weight_ptr, left, exists, is_q)
+    b *= scale * _weight(q_weight_ptr, k_weight_ptr, right, exists, is_q)
+    return a * cos - b * sin, b * cos + a * sin, left, right
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def _norm_rope_kernel(
     heads_ptr: tl.tensor,  # [layers, tokens, Q_HEADS + K_HEADS, DIM]
@@ -43,32 +77,21 @@ def _norm_rope_kernel(
 ) -> None:
     token, layer = tl.program_id(0).to(tl.int64), tl.program_id(2).to(tl.int64)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    # A head is handled as pairs of channels. Pairs past the rotary part turn by 0.
-    pair = tl.arange(0, PAIRS)[None, :]
-    turns, exists = pair < ROTARY // 2, pair < DIM // 2
-    if NEOX:
-        left, right = pair, pair + DIM // 2
-        if ROTARY < DIM:
-            left = tl.where(turns, pair, pair + ROTARY // 2)
-            right = tl.where(turns, pair + ROTARY // 2, right)
-    else:
-        left, right = 2 * pair, 2 * pair + 1
-    is_q = exists & (head < Q_HEADS)
-    is_k = exists & (head >= Q_HEADS) & (head < Q_HEADS + K_HEADS)
-
-    source = heads_ptr + layer * layer_stride + token * token_stride + head * DIM
-    a = tl.load(source + left, is_q | is_k, 0.0).to(tl.float32)
-    b = tl.load(source + right, is_q | is_k, 0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / DIM + eps)
-    k_weight_ptr = k_weights_ptr + layer * DIM
-    a *= scale * _weight(q_weight_ptr, k_weight_ptr, left, exists, head < Q_HEADS)
-    b *= scale * _weight(q_weight_ptr, k_weight_ptr, right, exists, head < Q_HEADS)
-
-    angles = cos_sin_ptr + tl.load(positions_ptr + token) * ROTARY + pair
-    cos = tl.load(angles, turns, 1.0).to(tl.float32)
-    sin = tl.load(angles + ROTARY // 2, turns, 0.0).to(tl.float32)
-    a, b = a * cos - b * sin, b * cos + a * sin
-
+    exists = (tl.arange(0, PAIRS)[None, :] < DIM // 2) & (head < Q_HEADS + K_HEADS)
+    is_q, is_k = exists & (head < Q_HEADS), exists & (head >= Q_HEADS)
+    a, b, left, right = load_turned(
+        heads_ptr + layer * layer_stride + token * token_stride + head * DIM,
+        q_weight_ptr,
+        k_weights_ptr + layer * DIM,
+        cos_sin_ptr + tl.load(positions_ptr + token) * ROTARY,
+        eps,
+        head < Q_HEADS,
+        exists,
+        DIM,
+        ROTARY,
+        NEOX,
+        PAIRS,
+    )
     row = layer * num_tokens + token
     if Q_HEADS > 0:
         q_out = q_ptr + (row * Q_HEADS + head) * DIM

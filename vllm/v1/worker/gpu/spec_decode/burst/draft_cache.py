@@ -1,5 +1,6 @@
 """The drafter's layers in the base's paged KV cache."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from vllm.model_executor.drafters.description import LayerMask
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables, make_slot_mappings
 from vllm.v1.worker.gpu.spec_decode.burst.block_layout import Pages
+from vllm.v1.worker.gpu.spec_decode.burst.recent_context import Bound, drop_pages
 from vllm.v1.worker.utils import AttentionGroup
 
 
@@ -25,6 +27,7 @@ class DraftCache:
         device: torch.device,
     ):
         self.tables = tables
+        self.windows = [mask.window for mask in layers.values()]
         self.groups = [group for kv_group in groups for group in kv_group]
         group_of = {
             name: index
@@ -62,6 +65,17 @@ class DraftCache:
 
     def layer_slots(self, rows: slice) -> list[torch.Tensor]:
         return [self.context_slots[index][rows] for index in self.layer_groups]
+
+    def bound(self, recent: int | None) -> Bound | None:
+        """None where there is nothing to gain. Layers with a window keep all of it."""
+        if recent is None or all(self.windows):
+            return None
+        unit = math.lcm(*(pages.size for pages in self.pages.values()))
+        return Bound(max(recent, *(window or 0 for window in self.windows)), unit)
+
+    def drop_pages(self, seq_lens: torch.Tensor, bound: Bound) -> None:
+        tables = [(pages.table, pages.size) for pages in self.pages.values()]
+        drop_pages(tables, seq_lens, bound)
 
     def refresh_metadata(self, metadata: dict[str, Any]) -> None:
         """Update attention metadata in place, with work that a graph can record."""

@@ -3,17 +3,28 @@
 import torch
 
 from vllm.config import CUDAGraphMode
-from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
-from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposingSpeculator
+from vllm.model_executor.drafters.narrow import narrow_layers
+from vllm.v1.worker.gpu.spec_decode.burst.lean import LeanSpeculator, logits_of
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import (
     MultiModuleMTPSpeculator,
 )
 
+PROJECTIONS = {"fc", "eh_proj", "input_proj"}
+PROJECTIONS |= {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
 
-class StepSpeculator(ProposingSpeculator):
+
+class StepSpeculator(LeanSpeculator):
     """The head of a drafter that makes one token a pass."""
+
+    def narrow_weights(self, dtype: torch.dtype) -> int:
+        # DeepSeek's layers hand some of their weights to fused kernels themselves.
+        if self.vllm_config.model_config.hf_text_config.model_type.startswith(
+            "deepseek"
+        ):
+            return 0
+        return narrow_layers(self.model, PROJECTIONS, dtype)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         eager = self.speculative_config.enforce_eager
@@ -32,22 +43,18 @@ class StepSpeculator(ProposingSpeculator):
         spec_step_idx: int = 0,
         num_steps: int = 1,
     ) -> torch.Tensor:
-        if self.use_local_argmax_reduction:
+        if self.use_local_argmax_reduction and not self.heads:
             return self.get_draft_top_tokens(hidden_states, spec_step_idx)
-        logits = self.compute_draft_logits(hidden_states, spec_step_idx)
+        scores = self.compute_draft_logits(hidden_states, spec_step_idx)
         if self.acceptance_estimator is not None:
             self.acceptance_estimator.predict(
-                logits,
+                logits_of(scores),
                 idx_mapping,
                 draft_step,
                 self.draft_token_confidence_probs,
                 temperature,
             )
-        if self.draft_logits is None:
-            return greedy_argmax(logits)
-        return self.draft_logits.sample(
-            logits, idx_mapping, sample_src_positions, draft_step
-        )
+        return self.draw(scores, idx_mapping, sample_src_positions, draft_step)
 
 
 class BurstMTPSpeculator(StepSpeculator, MTPSpeculator):

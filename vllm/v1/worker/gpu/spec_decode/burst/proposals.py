@@ -3,6 +3,7 @@
 import torch
 
 from vllm.config import VllmConfig
+from vllm.model_executor.drafters.links import Shortlist
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -48,12 +49,15 @@ class ProposalCache(DraftLogitsCache):
 
     def sample(
         self,
-        logits: torch.Tensor,
+        logits: torch.Tensor | Shortlist,
         slots: torch.Tensor,
         anchors: torch.Tensor,
         depth: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return sample_drafts(logits, slots, anchors, *self.draws, depth)
+        names = None
+        if isinstance(logits, Shortlist):
+            logits, names = logits.logits, logits.tokens
+        return sample_drafts(logits, slots, anchors, *self.draws, depth, names)
 
 
 class ProposingSpeculator(DraftModelSpeculator):

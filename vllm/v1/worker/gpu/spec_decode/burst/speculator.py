@@ -12,6 +12,7 @@ from vllm.forward_context import BatchDescriptor, set_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.dflash import DFlashDrafter
+from vllm.model_executor.drafters.links import Shortlist
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.attn_utils import (
     build_attn_metadata,
@@ -19,7 +20,6 @@ from vllm.v1.worker.gpu.attn_utils import (
 )
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
 from vllm.v1.worker.gpu.spec_decode.burst.block_layout import (
     NO_SLOT,
     Layout,
@@ -28,15 +28,15 @@ from vllm.v1.worker.gpu.spec_decode.burst.block_layout import (
     lay_out,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.draft_cache import DraftCache
+from vllm.v1.worker.gpu.spec_decode.burst.lean import LeanSpeculator, logits_of
 from vllm.v1.worker.gpu.spec_decode.burst.loading import load_drafter
-from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposingSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
 
 logger = init_logger(__name__)
 
 
-class BlockSpeculator(ProposingSpeculator):
+class BlockSpeculator(LeanSpeculator):
     """Serves DFlash. A drafter with another head overrides `choose_tokens`."""
 
     model: DFlashDrafter
@@ -76,6 +76,17 @@ class BlockSpeculator(ProposingSpeculator):
             )
         return drafter
 
+    def narrow_weights(self, dtype: torch.dtype) -> int:
+        return self.model.model.narrow_weights(dtype)
+
+    def shortlist_heads(self) -> bool:
+        self.model.head = self.build_head(
+            self.model.logits_processor,
+            [self.model.lm_head],
+            self.model.shortlist_size or self.tokens_wanted,
+        )
+        return self.model.head is not None
+
     @property
     def attn_vllm_config(self) -> VllmConfig:
         config = super().attn_vllm_config
@@ -86,6 +97,7 @@ class BlockSpeculator(ProposingSpeculator):
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)
         names = [attention.attn.layer_name for attention in self.model.model.attentions]
+        self.model.model.fuse_cache_writes(self.options.fuse_cache_writes)
         self.cache = DraftCache(
             dict(zip(names, self.draft.layers, strict=True)),
             self.kv_cache_config,
@@ -94,6 +106,9 @@ class BlockSpeculator(ProposingSpeculator):
             self.max_num_tokens,
             self.device,
         )
+        self.bound = None
+        if all(attention.has_plain_pages for attention in self.model.model.attentions):
+            self.bound = self.cache.bound(self.options.draft_context)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         mode, support = CUDAGraphMode.NONE, self.attn_cg_support
@@ -206,6 +221,9 @@ class BlockSpeculator(ProposingSpeculator):
         )
         for pages, context_slots, block_slots in self.cache:
             lay_out(step, pages, self._layout(context_slots, block_slots), shape)
+        longest = int(input_batch.seq_lens_cpu_upper_bound[:count].max()) + width
+        if self.bound and longest > self.bound.longest and not dummy_run:
+            self.cache.drop_pages(self.input_buffers.seq_lens[:count], self.bound)
         if tokens > in_graph:  # A prefill has more rows than the graph takes.
             self._write_context(
                 features(slice(in_graph, tokens)), slice(in_graph, tokens)
@@ -232,14 +250,16 @@ class BlockSpeculator(ProposingSpeculator):
         self, hidden: torch.Tensor, anchors: torch.Tensor
     ) -> torch.Tensor:
         """Pick [blocks * K] drafts, given hidden states and the anchors' positions."""
-        if self.use_local_argmax_reduction:
+        scores: torch.Tensor | Shortlist
+        if self.model.head is not None:
+            scores = self.model.shortlist(hidden)
+        elif self.use_local_argmax_reduction:
             return self.model.get_top_tokens(hidden)
-        logits = self.model.compute_logits(hidden)
+        else:
+            scores = self.model.compute_logits(hidden)
         slots = self.idx_mapping[: len(anchors)]
-        self.estimate_acceptance(logits, slots)
-        if self.draft_logits is None:
-            return greedy_argmax(logits)
-        return self.draft_logits.sample(logits, slots, anchors)
+        self.estimate_acceptance(logits_of(scores), slots)
+        return self.draw(scores, slots, anchors)
 
     def estimate_acceptance(self, logits: torch.Tensor, slots: torch.Tensor) -> None:
         """For adaptive verification, if it is on."""

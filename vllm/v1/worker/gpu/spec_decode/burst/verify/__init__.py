@@ -53,10 +53,14 @@ def sample_drafts(
     proposals: Proposals,
     fp64: bool,
     depth: torch.Tensor | None = None,  # a scalar, on the device
+    names: torch.Tensor | None = None,  # like `logits`: the token of each
 ) -> torch.Tensor:
     """Draw a token from each row, and record in `proposals` what it was drawn from.
 
-    With `depth`, a request has a single row: the one for that draft.
+    With `depth`, a request has a single row: the one for that draft. With `names`,
+    a row is a shortlist.
     """
     path = launch if logits.is_cuda else reference
-    return path.sample_drafts(logits, slots, anchors, settings, proposals, fp64, depth)
+    return path.sample_drafts(
+        logits, slots, anchors, settings, proposals, fp64, depth, names
+    )

@@ -198,6 +198,7 @@ def sample_drafts(
     proposals: Proposals,
     fp64: bool,
     depth: torch.Tensor | None = None,
+    names: torch.Tensor | None = None,
 ) -> torch.Tensor:
     _, length, width = proposals.tokens.shape
     depths = torch.arange(length, device=slots.device) if depth is None else depth[None]
@@ -206,6 +207,9 @@ def sample_drafts(
     # Candidates are listed by rising id, before the unused places.
     tokens = x.isneginf().int().argsort(dim=-1, stable=True)[..., :width]
     x = x.gather(-1, tokens)
+    if names is not None:
+        places = tokens.clamp(max=names.shape[1] - 1)
+        tokens = names.unflatten(0, (-1, len(depths))).gather(-1, places)
     seeds = settings.seeds[slots, None, None]
     scores = x + noise.draft_gumbel(
         seeds, anchors[:, None, None], depths[:, None], tokens, fp64

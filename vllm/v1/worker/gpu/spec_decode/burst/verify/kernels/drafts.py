@@ -59,6 +59,7 @@ def propose_kernel(
     anchors_ptr: tl.tensor,  # [requests]
     anchors_stride: tl.tensor,
     depth_ptr: tl.tensor,  # None, or which draft a request's only row is for
+    names_ptr: tl.tensor,  # None, or [requests * K, vocabulary] the token of each logit
     settings: Settings,
     summary: Summary,
     proposals: Proposals,
@@ -98,6 +99,8 @@ def propose_kernel(
     lane = tl.arange(0, sizes.candidates)
     x = tl.load(probs + lane, lane < count, float("-inf"))
     ids = tl.load(chosen + lane, lane < count, -1)
+    if names_ptr is not None:
+        ids = tl.load(names_ptr + at * sizes.vocab + ids, lane < count, -1).to(tl.int32)
     tl.debug_barrier()
 
     weights = tl.exp((x - top) / temperature)

@@ -162,8 +162,9 @@ def sample_drafts(
     proposals: Proposals,
     fp64: bool,
     depth: torch.Tensor | None = None,
+    names: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    assert logits.stride(1) == 1
+    assert logits.stride(1) == 1 and (names is None or names.is_contiguous())
     _, length, candidates = proposals.tokens.shape
     each = length if depth is None else 1
     sizes = _sizes(logits.shape[1], each, DRAFT_SHORTLIST, candidates)
@@ -179,6 +180,7 @@ def sample_drafts(
         anchors,
         anchors.stride(0),
         depth,
+        names,
         settings,
         summary,
         proposals,

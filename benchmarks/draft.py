@@ -1,0 +1,161 @@
+"""Time the whole `propose` call, stock's and ours, at public shapes with random weights.
+
+Each draft is whole. Its target only feeds it, so that keeps a few narrow layers.
+"""
+
+import argparse
+import tempfile
+from itertools import product
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks import pairings
+from benchmarks.engine_process import in_waves, runner_of
+from benchmarks.pairings import Pairing, in_fp8_blocks, keep_layers, spread_taps
+from benchmarks.report import Report
+from benchmarks.step_timer import PROMPT_TOKENS, prepare, start, time_steps
+from benchmarks.verify import SAMPLINGS, Clock
+from vllm.entrypoints.burst.option_types import positive
+from vllm.model_executor.layers.linear import LinearBase
+
+BATCHES, LONG_CONTEXTS = (1, 8, 64), (8192, 32_768)
+CACHE_BYTES, IDLE_CYCLES = 4 << 30, 6_000_000
+LINEAR, FULL = "linear_attention", "full_attention"
+CASES = {
+    "dflash": Pairing(
+        "Qwen3-8B", "Qwen3-8B-DFlash", "dflash", 15, {"max_model_len": 33_024}, 11
+    ),
+    "dspark": pairings.PAIRINGS["dspark"]._replace(gib=11),
+    "dflash2": pairings.PAIRINGS["dflash2"]._replace(gib=15),
+    "mtp": pairings.PAIRINGS["mtp"]._replace(gib=12),
+}
+
+
+def small_dense(config):
+    keep_layers(config, [FULL] * 6)
+    config |= dict(intermediate_size=1024, tie_word_embeddings=True)
+
+
+def small_hybrid(config):
+    """With five layers of each kind, the draft's five share a KV group, as they do."""
+    keep_layers(config, [LINEAR, FULL] * 5)
+    config["text_config"] |= dict(intermediate_size=1024, linear_num_value_heads=16)
+    config["text_config"] |= dict(tie_word_embeddings=True, mamba_ssm_dtype="bfloat16")
+    config["tie_word_embeddings"] = True
+
+
+def small_moe(config):
+    keep_layers(config, [LINEAR, FULL])
+    in_fp8_blocks(config)
+
+
+CHANGES = {
+    "Qwen3-8B": small_dense,
+    "Qwen3-8B-DFlash": lambda config: spread_taps(config, 6),
+    "dspark_qwen3_8b_block7": lambda config: spread_taps(config, 6),
+    "Qwen3.8-27B": small_hybrid,
+    "Qwen3.8-27B-DFlash2": lambda config: spread_taps(config, 10),
+    "Qwen3.6-35B-A3B": small_moe,
+}
+
+
+def start_sides(name, arguments, tuned):
+    """Stock, ours, and stock with its own FP8. MTP's layer is in FP8 already."""
+    target, drafter, spec = arguments
+    key = "draft_lm_head_quantization" if drafter == "mtp" else "quantization"
+    sides = [(False, spec), (True, spec)] + [(False, spec | {key: "fp8"})] * tuned
+    options = dict(CASES[name].options, kv_cache_memory_bytes=CACHE_BYTES)
+    engines = [start(ours, target, drafter, s, BATCHES, **options) for ours, s in sides]
+    for engine in engines:
+        engine.submit(prepare, BATCHES, ["greedy"])
+    return engines
+
+
+def least_bytes(llm):
+    """Of the weights that one call of ours must read."""
+    speculator = runner_of(llm).speculator
+    assert speculator.heads and speculator.weight_format == "fp8"
+    model, config = speculator.model, speculator.draft_model_config.hf_text_config
+    layers = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
+    total = sum(layer.weight.nbytes for layer in layers)
+    total += sum(
+        s.codes.nbytes for head in speculator.heads for s in head.sketches.values()
+    )
+    if speculator.method != "mtp":
+        return total
+    experts = sum(
+        p.nbytes for name, p in model.named_parameters() if "experts." in name
+    )
+    total += experts * config.num_experts_per_tok // config.num_experts
+    return total * speculator.num_speculative_steps
+
+
+def costs(llm):
+    """MiB beside the KV cache, and seconds of start-up."""
+    torch.cuda.empty_cache()
+    sizes = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    return [*((size - CACHE_BYTES) / 2**20 for size in sizes), *llm.start_up]
+
+
+def compare(report, name, engines, bandwidth, rounds):
+    def add(case, figures, unit, **details):
+        stock, ours, *tuned = figures
+        details |= {"stock_fp8": tuned[0]} if tuned else {}
+        report.add(f"{name}, {case}", stock, ours, unit, **details)
+
+    floor = engines[1].call(least_bytes) / bandwidth / 1e3
+    shapes = [(count, PROMPT_TOKENS) for count in BATCHES]
+    shapes += [(1, context) for context in LONG_CONTEXTS if name == "dflash"]
+    for count, context in shapes:
+        times = [[] for _ in engines]
+        arguments = count, SAMPLINGS["greedy"], context, IDLE_CYCLES
+        for _, (engine, samples) in product(
+            range(rounds), zip(engines, times, strict=True)
+        ):
+            samples += engine.call(time_steps, *arguments)["draft"]
+        add(f"B={count}, context {context}", map(median, times), "ms", floor=floor)
+    rows = {"weights and buffers": "MiB", "reserved with graphs": "MiB"}
+    rows |= {"the engine's start-up": "s", "the speculator's start-up": "s"}
+    figures = zip(*(engine.call(costs) for engine in engines), strict=True)
+    for (case, unit), each in zip(rows.items(), figures, strict=True):
+        add(case, each, unit)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "configs", type=Path, help="a folder with each model's config.json as NAME.json"
+    )
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--rounds", type=positive, default=2)
+    parser.add_argument(
+        "--stock-fp8",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="time stock with its own draft quantization too",
+    )
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home:
+        jobs = {
+            name: pairings.arguments_of(CASES[name], args.configs, home, CHANGES)
+            for name in args.only
+        }
+        report = Report("draft")
+        for wave in in_waves({n: (2 + args.stock_fp8) * CASES[n].gib for n in jobs}):
+            sides = {
+                name: start_sides(name, jobs[name], args.stock_fp8) for name in wave
+            }
+            everyone = [engine for engines in sides.values() for engine in engines]
+            for engine in everyone:
+                engine.result()
+            bandwidth = Clock(15).bytes_per_microsecond()
+            for name, engines in sides.items():
+                compare(report, name, engines, bandwidth, args.rounds)
+            for engine in everyone:
+                engine.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+"""The work between two products. Each kernel can leave its result in FP8."""
+
+from typing import NamedTuple
+
+import torch
+
+from vllm.model_executor.kernels.burst.overlap import (
+    await_inputs,
+    overlap_options,
+    start_next,
+)
+from vllm.triton_utils import tl, triton
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = tl.constexpr(448.0)
+SMALLEST_SCALE = tl.constexpr(1e-20)
+
+
+class Scaled(NamedTuple):
+    """A matrix in 8 bits with a factor for each row, or a plain one with none."""
+
+    values: torch.Tensor  # [rows, size]
+    scales: torch.Tensor | None = None  # [rows] fp32
+
+    @classmethod
+    def of(cls, x: torch.Tensor, dtype: torch.dtype) -> "Scaled":
+        if dtype.itemsize > 1:
+            return cls(x.to(dtype))
+        x, limit = x.float(), FP8_MAX.value if dtype == FP8 else 127
+        scales = (x.abs().amax(1) / limit).clamp(min=SMALLEST_SCALE.value)
+        x = x / scales[:, None]
+        return cls((x if dtype == FP8 else x.round()).to(dtype), scales)
+
+    @classmethod
+    def empty(cls, like: torch.Tensor, size: int, dtype: torch.dtype) -> "Scaled":
+        rows = like.shape[-2]
+        scales = like.new_empty(rows, dtype=torch.float32) if dtype == FP8 else None
+        return cls(like.new_empty(rows, size, dtype=dtype), scales)
+
+    def widened(self) -> torch.Tensor:
+        values = self.values.float()
+        return values if self.scales is None else values * self.scales[..., None]
+
+
+@triton.jit
+def _store_row(
+    x: tl.tensor,
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    """`x` is 0 in the columns past SIZE."""
+    if scales_ptr is not None:
+        scale = tl.maximum(tl.max(tl.abs(x)) / FP8_MAX, SMALLEST_SCALE)
+        tl.store(scales_ptr + row, scale)
+        x *= 1 / scale
+    tl.store(out_ptr + row * SIZE + column, x, column < SIZE)
+
+
+@triton.jit
+def _load_sum(
+    parts_ptr: tl.tensor,  # [PARTS, programs, SIZE]
+    row: tl.tensor,
+    column: tl.tensor,
+    wanted: tl.tensor,
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros(column.shape, tl.float32)
+    for part in tl.static_range(PARTS):
+        start = parts_ptr + (part * tl.num_programs(0) + row) * SIZE
+        total += tl.load(start + column, wanted, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def _add_norm_kernel(
+    update_ptr: tl.tensor,  # [PARTS, rows, SIZE]
+    stream_ptr: tl.tensor,  # [rows, SIZE], or None
+    weight_ptr: tl.tensor,  # [SIZE]
+    eps: tl.tensor,
+    total_ptr: tl.tensor,  # out [rows, SIZE]
+    out_ptr: tl.tensor,  # out [rows, SIZE]
+    scales_ptr: tl.tensor,  # out [rows], or None
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    exists = column < SIZE
+    start_next(OVERLAP)
+    weight = tl.load(weight_ptr + column, exists, 0.0).to(tl.float32)
+    await_inputs(OVERLAP)
+    x = _load_sum(update_ptr, row, column, exists, PARTS, SIZE)
+    if stream_ptr is not None:
+        x += tl.load(stream_ptr + row * SIZE + column, exists, 0.0).to(tl.float32)
+    tl.store(total_ptr + row * SIZE + column, x, exists)
+    x *= tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight
+    _store_row(x, out_ptr, scales_ptr, row, column, SIZE)
+
+
+@triton.jit
+def _narrow_kernel(
+    x_ptr: tl.tensor,  # [rows, SIZE], or the gates and then what they multiply
+    x_stride: tl.tensor,
+    out_ptr: tl.tensor,  # out [rows, SIZE]
+    scales_ptr: tl.tensor,  # out [rows], or None
+    GATED: tl.constexpr,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    start_next(OVERLAP)
+    await_inputs(OVERLAP)
+    places = x_ptr + row * x_stride + column
+    x = tl.load(places, column < SIZE, 0.0).to(tl.float32)
+    if GATED:
+        x *= tl.sigmoid(x) * tl.load(places + SIZE, column < SIZE, 0.0).to(tl.float32)
+    _store_row(x, out_ptr, scales_ptr, row, column, SIZE)
+
+
+def row_options(size: int, device: torch.device) -> dict[str, int]:
+    """For the launch of a kernel with one program for each row."""
+    lanes = triton.next_power_of_2(size)
+    warps = min(max(lanes // 512, 1), 32)
+    return dict(SIZE=size, LANES=lanes, num_warps=warps, **overlap_options(device))
+
+
+def add_norm_triton(
+    update: torch.Tensor,
+    stream: torch.Tensor | None,
+    weight: torch.Tensor,
+    eps: float,
+    dtype: torch.dtype,
+) -> tuple[Scaled, torch.Tensor]:
+    assert update.is_contiguous() and (stream is None or stream.is_contiguous())
+    parts, rows, size = update.shape
+    out, total = Scaled.empty(update, size, dtype), update.new_empty(rows, size)
+    _add_norm_kernel[(rows,)](
+        update,
+        stream,
+        weight,
+        eps,
+        total,
+        *out,
+        parts,
+        **row_options(size, total.device),
+    )
+    return out, total
+
+
+def add_norm_reference(
+    update: torch.Tensor,
+    stream: torch.Tensor | None,
+    weight: torch.Tensor,
+    eps: float,
+    dtype: torch.dtype,
+) -> tuple[Scaled, torch.Tensor]:
+    total = update.sum(0, dtype=torch.float32)
+    if stream is not None:
+        total += stream
+    normed = torch.rms_norm(total, weight.shape, weight.float(), eps)
+    return Scaled.of(normed, dtype), total.to(update.dtype)
+
+
+def add_norm(
+    update: torch.Tensor,  # [parts, rows, size]
+    stream: torch.Tensor | None,
+    weight: torch.Tensor,
+    eps: float,
+    dtype: torch.dtype,
+) -> tuple[Scaled, torch.Tensor]:
+    """The RMS norm of `stream` plus every part of `update`, and that sum."""
+    run = add_norm_triton if update.is_cuda else add_norm_reference
+    return run(update, stream, weight, eps, dtype)
+
+
+def narrow_triton(x: torch.Tensor, dtype: torch.dtype, gated: bool) -> Scaled:
+    assert x.stride(1) == 1
+    size = x.shape[1] // (1 + gated)
+    out = Scaled.empty(x, size, dtype)
+    _narrow_kernel[(len(x),)](
+        x, x.stride(0), *out, gated, **row_options(size, x.device)
+    )
+    return out
+
+
+def narrow_reference(x: torch.Tensor, dtype: torch.dtype, gated: bool) -> Scaled:
+    if gated:
+        gates, x = x.float().chunk(2, 1)
+        x = torch.nn.functional.silu(gates) * x
+    return Scaled.of(x, dtype)
+
+
+def narrow(x: torch.Tensor, dtype: torch.dtype, gated: bool = False) -> Scaled:
+    """`x` in `dtype`. If `gated`, SiLU of its first half times its second."""
+    if x.dtype == dtype and not gated:
+        return Scaled(x)
+    return (narrow_triton if x.is_cuda else narrow_reference)(x, dtype, gated)

@@ -1,0 +1,38 @@
+"""The shortlisting head in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+
+from vllm.model_executor.kernels.burst.head.sketch import GROUP, Sketch, rotate
+
+# Groups are dealt into hands, and each hand gives its best few to be scored exactly.
+PICKS = 4
+
+
+def candidates(
+    hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, hands: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    x = rotate(hidden, sketch.width)
+    x = (x * (127 / x.abs().amax(1, keepdim=True).clamp(min=1e-20))).round()
+    top = 2**sketch.bits - 1
+    planes = [sketch.codes >> shift & top for shift in range(0, 8, sketch.bits)]
+    scores = x @ (torch.cat(planes, 1).float() - top / 2).T * sketch.steps
+    tokens = sketch.token_of(torch.arange(len(sketch.codes), device=head.device))
+    scores[:, tokens >= sketch.tokens] = -torch.inf
+
+    leads, places = scores.unflatten(1, (-1, GROUP.value)).max(2)
+    leads = F.pad(leads, (0, -sketch.groups % hands), value=-torch.inf)
+    best = leads.unflatten(1, (-1, hands)).mT.topk(PICKS).indices
+    groups = (best * hands + torch.arange(hands, device=head.device)[:, None]).flatten(
+        1
+    )
+    rows = places.gather(1, groups) * sketch.groups + groups
+    return rows, (head[rows].float() @ hidden.float()[..., None])[..., 0]
+
+
+def keep_best(
+    rows: torch.Tensor, logits: torch.Tensor, count: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    logits = logits.where(~logits.isnan(), -torch.inf)
+    order = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
+    return rows.gather(1, order), logits.gather(1, order)

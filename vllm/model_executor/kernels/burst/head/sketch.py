@@ -1,0 +1,77 @@
+"""A 4-bit sketch of a vocabulary head: good enough to tell which rows to score.
+
+It needs no calibration. Taking away the mean row shifts all of a position's logits
+alike, and a Hadamard rotation of each 64 columns, applied to the hidden states too,
+changes no product. What is left is close to Gaussian, so one step a row suits it.
+"""
+
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+
+from vllm.triton_utils import tl
+
+ROTATED = tl.constexpr(64)
+# The scan keeps one token of each group. Neighbours in a vocabulary are often rivals
+# (digits, punctuation), so token t is in group t % groups, at place t // groups.
+GROUP = tl.constexpr(32)
+# Rows and bytes are padded to multiples of these.
+TILE_ROWS, TILE_BYTES = 128, 128
+# By bits: the even step that errs least on a Gaussian, in standard deviations.
+STEPS = {2: 0.9957, 4: 0.3352}
+ELEMENTS_A_PASS = 1 << 22
+
+
+def rotate(x: torch.Tensor, width: int) -> torch.Tensor:
+    """[rows, width] in fp32, not normalized. `x` is padded with zeros."""
+    signs = pair = torch.tensor([[1.0, 1], [1, -1]], device=x.device).float()
+    while len(signs) < ROTATED.value:
+        signs = torch.kron(signs, pair)
+    padded = F.pad(x.float(), (0, width - x.shape[1]))
+    return (padded.view(-1, len(signs)) @ signs).view(len(x), width)
+
+
+class Sketch(NamedTuple):
+    """Byte j of a row holds its columns j, j + bytes, and so on, lowest bits first."""
+
+    codes: torch.Tensor  # [groups * GROUP, bytes] int8
+    steps: torch.Tensor  # [groups * GROUP] fp32
+    tokens: int
+    bits: int
+
+    @classmethod
+    def of(cls, head: torch.Tensor, bits: int = 4) -> Self:
+        tokens, size = head.shape
+        rows = -(-tokens // TILE_ROWS) * TILE_ROWS
+        count = -(-size * bits // (8 * TILE_BYTES)) * TILE_BYTES
+        codes = head.new_empty(rows, count, dtype=torch.int8)
+        sketch = cls(codes, head.new_empty(rows, dtype=torch.float32), tokens, bits)
+        sketch.refresh(head)
+        return sketch
+
+    @property
+    def groups(self) -> int:
+        return len(self.codes) // GROUP.value
+
+    @property
+    def width(self) -> int:
+        return self.codes.shape[1] * 8 // self.bits
+
+    def token_of(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows % GROUP.value * self.groups + rows // GROUP.value
+
+    def refresh(self, head: torch.Tensor) -> None:
+        """In place, so that CUDA graphs see it, and in pieces, to need no memory."""
+        piece, levels = max(ELEMENTS_A_PASS // self.width, 1), 2**self.bits
+        total = sum(part.sum(0, dtype=torch.float32) for part in head.split(piece))
+        real = -(-head.shape[1] // ROTATED.value) * ROTATED.value
+        shifts = torch.arange(0, 8, self.bits, device=head.device, dtype=torch.uint8)
+        for rows in torch.arange(len(self.codes), device=head.device).split(piece):
+            tokens = self.token_of(rows).clamp(max=self.tokens - 1)
+            x = rotate(head[tokens] - total / self.tokens, self.width)
+            steps = (x.norm(dim=1) * (STEPS[self.bits] / real**0.5)).clamp(min=1e-20)
+            codes = (x / steps[:, None] + levels // 2).clamp(0, levels - 1).byte()
+            planes = codes.view(len(rows), len(shifts), -1) << shifts[:, None]
+            self.codes[rows] = planes.sum(1, dtype=torch.uint8).view(torch.int8)
+            self.steps[rows] = steps

@@ -1,0 +1,32 @@
+"""What `speculator_options` can hold. docs/usage.md describes each."""
+
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, StrictBool, ValidationError
+from pydantic.dataclasses import dataclass
+
+if TYPE_CHECKING:
+    from vllm.config import SpeculativeConfig
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid"))
+class Options:
+    # Without a GPU, "auto" is "original" and "full", which are the fast ones there.
+    draft_weights: Literal["auto", "fp8", "int8", "original"] = "auto"
+    draft_head: Literal["auto", "shortlist", "full"] = "auto"
+    fuse_cache_writes: StrictBool = True
+    draft_context: Annotated[int, Field(ge=64, strict=True)] | None = 4096
+    time_steps: StrictBool = False
+
+    @classmethod
+    def of(cls, spec: "SpeculativeConfig") -> Self:
+        try:
+            return cls(**spec.speculator_options or {})
+        except ValidationError as error:
+            first = error.errors()[0]
+            name, problem = first["loc"][0], first["msg"]
+            if name not in cls.__annotations__:
+                problem = f"The options are {', '.join(cls.__annotations__)}"
+            raise ValueError(
+                f"speculator_options cannot have {name}={first['input']!r}. {problem}."
+            ) from None
