@@ -1,6 +1,6 @@
-"""Time the whole `propose` call, stock's and ours, at public shapes with random weights.
+"""Time the whole `propose` call, stock's and ours, at public shapes.
 
-Each draft is whole. Its target only feeds it, so that keeps a few narrow layers.
+Weights are random. A draft is whole, and its target keeps a few narrow layers.
 """
 
 import argparse
@@ -21,7 +21,8 @@ from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.layers.linear import LinearBase
 
 BATCHES, LONG_CONTEXTS = (1, 8, 64), (8192, 32_768)
-CACHE_BYTES, IDLE_CYCLES = 4 << 30, 6_000_000
+CACHE_GIB = {"dflash": 3, "dspark": 3, "dflash2": 5, "mtp": 2}
+IDLE_CYCLES = 6_000_000
 LINEAR, FULL = "linear_attention", "full_attention"
 CASES = {
     "dflash": Pairing(
@@ -66,7 +67,7 @@ def start_sides(name, arguments, tuned):
     target, drafter, spec = arguments
     key = "draft_lm_head_quantization" if drafter == "mtp" else "quantization"
     sides = [(False, spec), (True, spec)] + [(False, spec | {key: "fp8"})] * tuned
-    options = dict(CASES[name].options, kv_cache_memory_bytes=CACHE_BYTES)
+    options = dict(CASES[name].options, kv_cache_memory_bytes=CACHE_GIB[name] << 30)
     engines = [start(ours, target, drafter, s, BATCHES, **options) for ours, s in sides]
     for engine in engines:
         engine.submit(prepare, BATCHES, ["greedy"])
@@ -96,7 +97,8 @@ def costs(llm):
     """MiB beside the KV cache, and seconds of start-up."""
     torch.cuda.empty_cache()
     sizes = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-    return [*((size - CACHE_BYTES) / 2**20 for size in sizes), *llm.start_up]
+    cache = llm.llm_engine.vllm_config.cache_config.kv_cache_memory_bytes
+    return [*((size - cache) / 2**20 for size in sizes), *llm.start_up]
 
 
 def compare(report, name, engines, bandwidth, rounds):

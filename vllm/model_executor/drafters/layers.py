@@ -1,6 +1,7 @@
 """One decoder layer of a block drafter."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -37,7 +38,7 @@ PLAIN_BACKENDS = "FLASH_ATTN", "TRITON_ATTN"
 PLAIN_CACHE_DTYPES = "auto", "float16", "bfloat16", "fp8", "fp8_e4m3"
 
 
-def cache_scales(layer: Attention) -> list[torch.Tensor]:
+def cache_scales(layer: Any) -> list[torch.Tensor]:
     """Of queries, keys and values. Every attention backend reads these names."""
     return [layer._q_scale, layer._k_scale, layer._v_scale]  # noqa: SLF001
 

@@ -4,7 +4,7 @@ FP8 weights take FP8 activations, and int8 weights take the model's own dtype.
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -86,7 +86,7 @@ def _limits(device: torch.device) -> tuple[int, int]:
     """Multiprocessors, and the shared memory of each. Without a GPU, an RTX card's."""
     if device.type != "cuda":
         return 170, 99 << 10
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return card.multi_processor_count, card.shared_memory_per_block_optin
 
 

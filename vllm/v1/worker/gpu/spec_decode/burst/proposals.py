@@ -56,7 +56,7 @@ class ProposalCache(DraftLogitsCache):
     ) -> torch.Tensor:
         names = None
         if isinstance(logits, Shortlist):
-            logits, names = logits.logits, logits.tokens
+            names, logits = logits.tokens, logits.logits
         return sample_drafts(logits, slots, anchors, *self.draws, depth, names)
 
 
