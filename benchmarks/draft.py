@@ -12,25 +12,24 @@ from statistics import median
 import torch
 
 from benchmarks import pairings
-from benchmarks.engine_process import in_waves, runner_of
+from benchmarks.engine_process import runner_of
 from benchmarks.pairings import Pairing, in_fp8_blocks, keep_layers, spread_taps
 from benchmarks.report import Report
-from benchmarks.step_timer import PROMPT_TOKENS, prepare, start, time_steps
+from benchmarks.step_timer import IDLE_CYCLES, PROMPT_TOKENS, prepare, start, time_steps
 from benchmarks.verify import SAMPLINGS, Clock
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.layers.linear import LinearBase
 
 BATCHES, LONG_CONTEXTS = (1, 8, 64), (8192, 32_768)
 CACHE_GIB = {"dflash": 3, "dspark": 3, "dflash2": 5, "mtp": 2}
-IDLE_CYCLES = 6_000_000
 LINEAR, FULL = "linear_attention", "full_attention"
 CASES = {
     "dflash": Pairing(
-        "Qwen3-8B", "Qwen3-8B-DFlash", "dflash", 15, {"max_model_len": 33_024}, 11
+        "Qwen3-8B", "Qwen3-8B-DFlash", "dflash", 15, {"max_model_len": 33_024}
     ),
-    "dspark": pairings.PAIRINGS["dspark"]._replace(gib=11),
-    "dflash2": pairings.PAIRINGS["dflash2"]._replace(gib=15),
-    "mtp": pairings.PAIRINGS["mtp"]._replace(gib=12),
+    "dspark": pairings.PAIRINGS["dspark"],
+    "dflash2": pairings.PAIRINGS["dflash2"],
+    "mtp": pairings.PAIRINGS["mtp"],
 }
 
 
@@ -71,6 +70,8 @@ def start_sides(name, arguments, tuned):
     engines = [start(ours, target, drafter, s, BATCHES, **options) for ours, s in sides]
     for engine in engines:
         engine.submit(prepare, BATCHES, ["greedy"])
+    for engine in engines:
+        engine.result()
     return engines
 
 
@@ -101,13 +102,13 @@ def costs(llm):
     return [*((size - cache) / 2**20 for size in sizes), *llm.start_up]
 
 
-def compare(report, name, engines, bandwidth, rounds):
+def compare(report, name, engines, rounds):
     def add(case, figures, unit, **details):
         stock, ours, *tuned = figures
         details |= {"stock_fp8": tuned[0]} if tuned else {}
         report.add(f"{name}, {case}", stock, ours, unit, **details)
 
-    floor = engines[1].call(least_bytes) / bandwidth / 1e3
+    floor = engines[1].call(least_bytes) / Clock(15).bytes_per_microsecond() / 1e3
     shapes = [(count, PROMPT_TOKENS) for count in BATCHES]
     shapes += [(1, context) for context in LONG_CONTEXTS if name == "dflash"]
     for count, context in shapes:
@@ -144,18 +145,11 @@ def main():
             name: pairings.arguments_of(CASES[name], args.configs, home, CHANGES)
             for name in args.only
         }
-        report = Report("draft")
-        for wave in in_waves({n: (2 + args.stock_fp8) * CASES[n].gib for n in jobs}):
-            sides = {
-                name: start_sides(name, jobs[name], args.stock_fp8) for name in wave
-            }
-            everyone = [engine for engines in sides.values() for engine in engines]
-            for engine in everyone:
-                engine.result()
-            bandwidth = Clock(15).bytes_per_microsecond()
-            for name, engines in sides.items():
-                compare(report, name, engines, bandwidth, args.rounds)
-            for engine in everyone:
+        report = Report("draft", partial=len(jobs) < len(CASES))
+        for name, arguments in jobs.items():
+            engines = start_sides(name, arguments, args.stock_fp8)
+            compare(report, name, engines, args.rounds)
+            for engine in engines:
                 engine.close()
 
 

@@ -4,8 +4,6 @@ import multiprocessing
 import os
 import time
 
-import torch
-
 from vllm import LLM
 
 # The classes that must be live: stock's, and then ours.
@@ -22,17 +20,6 @@ TIMED = "load_model", "propose", "capture"
 
 def runner_of(llm):
     return llm.llm_engine.model_executor.driver_worker.worker.model_runner
-
-
-def in_waves(sizes):
-    """Groups of names whose engines, of these many GiB, fit on the card together."""
-    room, waves = torch.cuda.get_device_properties(0).total_memory / 2**30 - 3, []
-    for name, size in sizes.items():
-        fitting = (wave for wave in waves if sum(map(sizes.get, wave)) + size <= room)
-        if (wave := next(fitting, None)) is None:
-            waves.append(wave := [])
-        wave.append(name)
-    return waves
 
 
 def _time_speculator(seconds):

@@ -1,6 +1,6 @@
 """Time steps of public targets and drafts, stock's and ours, with random weights.
 
-The largest pair of engines takes about 85 GiB. Those that fit start side by side.
+Every target but Qwen3-8B loses layers. The largest pair of engines takes 85 GiB.
 """
 
 import argparse
@@ -11,9 +11,8 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.engine_process import in_waves
 from benchmarks.report import Report
-from benchmarks.step_timer import compare_steps, prepare, start
+from benchmarks.step_timer import IDLE_CYCLES, compare_steps, prepare, start
 from vllm.entrypoints.burst.option_types import positive
 
 BATCHES, CASES = (1, 8), ("greedy", "top-k and top-p")
@@ -35,12 +34,11 @@ class Pairing(NamedTuple):
     drafter: str
     drafts: int
     options: dict
-    gib: int = 42  # of each engine
 
 
 PAIRINGS = {
-    "dspark": Pairing("Qwen3-8B", "dspark_qwen3_8b_block7", "dspark", 7, {}, 24),
-    "dflash2": Pairing("Qwen3.8-27B", "Qwen3.8-27B-DFlash2", "dflash2", 7, HYBRID, 40),
+    "dspark": Pairing("Qwen3-8B", "dspark_qwen3_8b_block7", "dspark", 7, {}),
+    "dflash2": Pairing("Qwen3.8-27B", "Qwen3.8-27B-DFlash2", "dflash2", 7, HYBRID),
     "fp8-cache": Pairing(
         "Qwen3.6-35B-A3B",
         "Qwen3.6-35B-A3B-DFlash",
@@ -55,7 +53,6 @@ PAIRINGS = {
         "dflash",
         7,
         {"trust_remote_code": True},
-        13,
     ),
     "deepseek-v4": Pairing(
         "DeepSeek-V4-Flash-0731-with-DSpark",
@@ -124,11 +121,16 @@ def spread_taps(config, depth):
     config["num_target_layers"] = depth
 
 
+def first_layers(config, depth):
+    keep_layers(config, config["text_config"]["layer_types"][:depth])
+    return config
+
+
 CHANGES = {
-    # Two whole ones, with the recurrent states of their drafts, overflow an H200.
-    "Qwen3.8-27B": lambda c: keep_layers(c, c["text_config"]["layer_types"][:32]),
-    "Qwen3.8-27B-DFlash2": lambda config: spread_taps(config, 32),
-    "Qwen3.6-35B-A3B": in_fp8_blocks,
+    "Qwen3.8-27B": lambda config: first_layers(config, 16),
+    "Qwen3.8-27B-DFlash2": lambda config: spread_taps(config, 16),
+    "Qwen3.6-35B-A3B": lambda config: in_fp8_blocks(first_layers(config, 12)),
+    "Qwen3.6-35B-A3B-DFlash": lambda config: spread_taps(config, 12),
     "MiMo-V2.5-Pro": small_mimo,
     "MiMo-V2.5-Pro-FP4-DFlash": small_mimo_draft,
     "DeepSeek-V4-Flash-0731-with-DSpark": small_deepseek,
@@ -163,12 +165,20 @@ def arguments_of(pairing, configs, home, changes=CHANGES):
     return target, pairing.drafter, spec
 
 
-def start_pair(name, arguments):
-    options = dict(PAIRINGS[name].options, kv_cache_memory_bytes=6 << 30)
+def compare(report, name, arguments, rounds):
+    options = dict(PAIRINGS[name].options, kv_cache_memory_bytes=4 << 30)
     pair = [start(ours, *arguments, BATCHES, **options) for ours in (False, True)]
     for engine in pair:
         engine.submit(prepare, BATCHES, CASES)
-    return pair
+    for engine in pair:
+        engine.result()
+    # The layers that a target has lost would have let the host get ahead.
+    idle = IDLE_CYCLES if PAIRINGS[name].target in CHANGES else 0
+    for count, case in product(BATCHES, CASES):
+        row = f"{name}, B={count}, {case}"
+        compare_steps(report, row, pair, count, case, rounds, idle)
+    for engine in pair:
+        engine.close()
 
 
 def main():
@@ -181,17 +191,9 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         jobs = {n: arguments_of(PAIRINGS[n], args.configs, home) for n in args.only}
-        report = Report("pairings")
-        for wave in in_waves({name: 2 * PAIRINGS[name].gib for name in jobs}):
-            pairs = {name: start_pair(name, jobs[name]) for name in wave}
-            engines = [engine for pair in pairs.values() for engine in pair]
-            for engine in engines:
-                engine.result()
-            for (name, pair), count, case in product(pairs.items(), BATCHES, CASES):
-                row = f"{name}, B={count}, {case}"
-                compare_steps(report, row, pair, count, case, args.rounds)
-            for engine in engines:
-                engine.close()
+        report = Report("pairings", partial=len(jobs) < len(PAIRINGS))
+        for name, arguments in jobs.items():
+            compare(report, name, arguments, args.rounds)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,13 @@ RESULTS = Path(__file__).parent / "results"
 
 
 class Report:
-    """The file is rewritten after each row, so an interrupted run keeps its work."""
+    """The file is rewritten after each row, so an interrupted run keeps its work.
 
-    def __init__(self, name):
+    A `partial` run keeps the file's other cases, if they are from the same device.
+    """
+
+    def __init__(self, name, partial=False):
+        self.partial = partial
         self.path, self.rows = RESULTS / f"{name}.json", []
         RESULTS.mkdir(exist_ok=True)
         device = f"{len(os.sched_getaffinity(0))} CPU cores"
@@ -31,6 +35,10 @@ class Report:
             key: float(f"{value:.4g}") if isinstance(value, float) else value
             for key, value in row.items()
         }
+        if self.partial and self.path.exists():
+            old = json.loads(self.path.read_text())
+            kept = old["rows"] if old["device"] == self.head["device"] else []
+            self.rows = [json.dumps(each) for each in kept if each["case"] != case]
         self.rows.append(json.dumps(rounded))
         print(self.rows[-1], flush=True)
         rows = ",\n".join(self.rows)

@@ -26,7 +26,8 @@ SETUPS = {
         "auto",
         "DFlash, exact",
     ),
-    "DFlash with an FP8 KV cache": ("dflash", LEAN, "fp8", "DFlash"),
+    "DFlash, bf16 cache": ("dflash", LEAN, "bfloat16", None),
+    "DFlash, FP8 cache": ("dflash", LEAN, "fp8", "DFlash, bf16 cache"),
 }
 
 
@@ -35,7 +36,9 @@ def main():
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
     parser.add_argument("spec_bench", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("--target", default=SHIPPED_TARGET)
-    parser.add_argument("--dtype", default="auto")
+    parser.add_argument(
+        "--dtype", default="auto", help="in fp32, all drafts meet the same replies"
+    )
     parser.add_argument("--max-tokens", type=positive, default=256)
     parser.add_argument(
         "--every", type=positive, default=1, help="take each Nth prompt of a task"
@@ -48,8 +51,9 @@ def main():
     engines = {}
     for setup, (name, options, cache, _) in SETUPS.items():
         spec = shipped_config(name) | {"speculator_options": options}
+        dtype = args.dtype if cache == "auto" else "bfloat16"
         engines[setup] = start(
-            True, args.target, spec, name, dtype=args.dtype, kv_cache_dtype=cache
+            True, args.target, spec, name, dtype=dtype, kv_cache_dtype=cache
         )
     for engine in engines.values():
         engine.submit(count_tokens, prompts, 0.0, args.max_tokens)

@@ -90,7 +90,7 @@ def main():
             engine.submit(prepare, BATCHES, CASES)
         for engine in engines:
             engine.result()
-    report = Report("step")
+    report = Report("step", partial=len(pairs) < len(kinds))
     for drafts, pair in pairs.items():
         compare(report, drafts, pair, args.rounds)
 

@@ -12,6 +12,7 @@ from benchmarks.verify import SAMPLINGS
 from vllm import SamplingParams
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 200
+IDLE_CYCLES = 6_000_000  # About 3 ms.
 
 
 def start(ours, target, drafter, spec, batches, **options):
@@ -48,7 +49,8 @@ def prepare(llm, batches, samplings):
                 weight.data.fill_(100)
     for count, name in product(batches, samplings):
         params = SamplingParams(max_tokens=12, ignore_eos=True, **SAMPLINGS[name])
-        llm.generate([{"prompt_token_ids": [1, 2]}] * count, params, use_tqdm=False)
+        prompts = torch.randint(100_000, (count, PROMPT_TOKENS)).tolist()
+        llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
     torch.cuda.reset_peak_memory_stats()
 
 
@@ -101,10 +103,12 @@ def time_steps(llm, count, sampling, context=PROMPT_TOKENS, idle_cycles=0):
     }
 
 
-def compare_steps(report, case, pair, count, sampling, rounds):
+def compare_steps(report, case, pair, count, sampling, rounds, idle_cycles=0):
     samples = [defaultdict(list), defaultdict(list)]
     for _, side in product(range(rounds * (1 if count > 8 else 3)), (0, 1)):
-        parts = pair[side].call(time_steps, count, SAMPLINGS[sampling])
+        parts = pair[side].call(
+            time_steps, count, SAMPLINGS[sampling], PROMPT_TOKENS, idle_cycles
+        )
         for part, times in parts.items():
             samples[side][part] += times
     report.add(

@@ -74,9 +74,13 @@ def test_drafts_equal_stocks(target, tmp_path, convert):
     config_file.write_text(json.dumps(config))
     save_file(tensors, weights_file)
 
+    options, tolerance = {"skip_tokenizer_init": True}, 2e-2 if ON_GPU else 1e-4
+    if ON_GPU and convert is mimo_format:  # FlashAttention takes sinks in bf16 only.
+        options["dtype"], tolerance = "bfloat16", 6e-2
+
     def drafts(burst, expect):
         spec, prompts = dflash(tmp_path), tiny.prompts(40, 7)
-        with engine(target, spec, expect, burst, skip_tokenizer_init=True) as llm:
+        with engine(target, spec, expect, burst, **options) as llm:
             _, drafted = record(llm, lambda: generate(llm, prompts, greedy(6)))
         return [draft for _, draft in drafted]
 
@@ -85,7 +89,7 @@ def test_drafts_equal_stocks(target, tmp_path, convert):
     for a, b in zip(ours, stock, strict=True):
         assert torch.equal(a.logits.isfinite(), b.logits.isfinite())
         finite = (draft.logits.nan_to_num(neginf=0) for draft in (a, b))
-        assert relative_error(*finite) < (2e-2 if ON_GPU else 1e-4)
+        assert relative_error(*finite) < tolerance
 
 
 def test_the_target_keeps_the_tokens_that_the_draft_lacks(target, tmp_path):

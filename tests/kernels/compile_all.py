@@ -91,7 +91,7 @@ def compile_draft_kernels():
     inputs = activations.narrow_triton(x, FP8, False)
     for rows in (1, 64, 128):
         some = Scaled(inputs.values[:rows], inputs.scales)
-        scaled_gemm_triton(some, inputs, None, x.dtype, True)
+        scaled_gemm_triton(some, inputs, None, x.dtype, rows == 1, rows > 1)
     scaled_gemm_triton(Scaled(x), Scaled.of(x, torch.int8), x[0], x.dtype, False)
     sketch = Sketch.of(x)
     for rows in (1, 64, 128):

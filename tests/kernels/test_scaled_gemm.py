@@ -41,19 +41,38 @@ def test_kernel_equals_reference(rows, outputs, depth, parts, dtype):
 
 
 @formats
-def test_a_stack_gives_a_part_for_each_weight(dtype):
-    x, weight, exact = operands(5, 3 * 96, 512, dtype)
+@pytest.mark.parametrize("rows", [5, 131])
+def test_a_stack_gives_a_part_for_each_weight(rows, dtype):
+    x, weight, exact = operands(rows, 3 * 96, 512, dtype)
     ours = scaled_gemm_triton(x, some_rows_of_each(weight), None, HALF, True)
     expected = scaled_gemm_reference(x, some_rows_of_each(weight), None, HALF)
     assert relative_error(ours, expected) < 4e-3
-    assert relative_error(ours, exact.view(5, 3, 96)[..., 16:].transpose(0, 1)) < 0.05
+    assert (
+        relative_error(ours, exact.view(rows, 3, 96)[..., 16:].transpose(0, 1)) < 0.05
+    )
+
+
+@formats
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 80), (70, 208)])
+def test_gated(rows, outputs, dtype):
+    x, weight, _ = operands(rows, outputs, 96, dtype)
+    ours = scaled_gemm_triton(x, weight, None, HALF, False, gated=True)
+    gates, values = scaled_gemm_reference(x, weight, None, torch.float32).chunk(2, 2)
+    assert relative_error(ours, gates * gates.sigmoid() * values) < 4e-3
+
+
+@pytest.mark.gpu
+def test_many_rows_in_fp32():
+    x, weight, exact = operands(200, 96, 64, FP8)
+    ours = scaled_gemm(x, weight, exact[0], torch.float32)
+    assert ours.dtype == torch.float32 and relative_error(ours, exact + exact[0]) < 0.05
 
 
 @pytest.mark.gpu
 @formats
 @pytest.mark.parametrize("stacked", [False, True])
 def test_many_rows(stacked, dtype):
-    x, weight, _ = operands(301, 3 * 96, 576, dtype)
+    x, weight, _ = operands(601, 3 * 96, 576, dtype)
     bias = None if stacked else 10 * torch.randn(3 * 96).to(DEVICE, HALF)
     arguments = x, some_rows_of_each(weight) if stacked else weight, bias, HALF
     expected = scaled_gemm_reference(*arguments)

@@ -13,7 +13,7 @@ from vllm.model_executor.drafters.description import (
     DraftDescription,
     LayerMask,
 )
-from vllm.model_executor.drafters.narrow import input_dtype, project
+from vllm.model_executor.drafters.narrow import input_dtype, project, project_gated
 from vllm.model_executor.kernels.burst.activations import FP8, Scaled, add_norm, narrow
 from vllm.model_executor.kernels.burst.block_conv import block_conv
 from vllm.model_executor.kernels.burst.cache_write import (
@@ -291,8 +291,7 @@ class BlockLayer(nn.Module):
         return parts if update.dim() == 3 else parts[0], stream
 
     def _gated(self, x: Scaled) -> Scaled:
-        both = project(self.mlp.gate_up_proj, x)[0]
-        return narrow(both, input_dtype(self.mlp.down_proj), gated=True)
+        return project_gated(self.mlp.gate_up_proj, x, input_dtype(self.mlp.down_proj))
 
     def _mlp(self, hidden: torch.Tensor) -> torch.Tensor:
         x = narrow(hidden, input_dtype(self.mlp.gate_up_proj))

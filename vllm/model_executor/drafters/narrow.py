@@ -7,7 +7,11 @@ from torch import nn
 
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.kernels.burst.activations import FP8, Scaled, narrow
-from vllm.model_executor.kernels.burst.scaled_gemm import ALIGNMENT, scaled_gemm
+from vllm.model_executor.kernels.burst.scaled_gemm import (
+    ALIGNMENT,
+    gated_gemm,
+    scaled_gemm,
+)
 from vllm.model_executor.layers.linear import (
     LinearBase,
     RowParallelLinear,
@@ -116,3 +120,11 @@ def project(layer: Any, x: Scaled, may_split: bool = False) -> torch.Tensor:
         may_split and not reduces,
     )
     return tensor_model_parallel_all_reduce(out[0])[None] if reduces else out
+
+
+def project_gated(layer: Any, x: Scaled, dtype: torch.dtype) -> Scaled:
+    """The activation of an MLP, from its merged gate and up projections."""
+    if not isinstance(layer.quant_method, NarrowLinearMethod):
+        return narrow(project(layer, x)[0], dtype, gated=True)
+    weight = Scaled(layer.weight, layer.weight_scale)
+    return gated_gemm(x, weight, layer.params_dtype, dtype)

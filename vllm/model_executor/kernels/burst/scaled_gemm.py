@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm.model_executor.kernels.burst.activations import FP8, Scaled
+from vllm.model_executor.kernels.burst.activations import FP8, Scaled, narrow
 from vllm.model_executor.kernels.burst.overlap import (
     await_inputs,
     overlap_options,
@@ -16,59 +16,65 @@ from vllm.model_executor.kernels.burst.overlap import (
 )
 from vllm.triton_utils import tl, triton
 
-# Above the last, the tensor cores are the limit, and the libraries are faster.
-ROW_TILES = 16, 64, 128
-OUTPUT_TILE = 64
+# With more rows the tensor cores are the limit, and the libraries are faster. They
+# need a launch for each weight of a stack, which takes longer to pay off.
+MOST_ROWS, MOST_ROWS_OF_A_STACK = 128, 512
 # Both sides of a weight divide by this.
 ALIGNMENT = 16
 
 
 class Tiling(NamedTuple):
     rows: int
+    outputs: int
     depth: int
     stages: int
-    splits: int  # programs that share the depth of one tile
+    splits: int = 1  # programs that share the depth of one tile
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _scaled_gemm_kernel(
-    x_ptr: tl.tensor,  # [rows, K]
+    x_ptr: tl.tensor,  # [rows, depth]
     x_scales_ptr: tl.tensor,  # [rows], or None
-    weight_ptr: tl.tensor,  # [N, K] for each part
-    weight_scales_ptr: tl.tensor,  # [N] for each part
-    bias_ptr: tl.tensor,  # [N], or None
-    out_ptr: tl.tensor,  # out [parts, rows, N]
+    weight_ptr: tl.tensor,  # [outputs, depth] for each part
+    weight_scales_ptr: tl.tensor,  # [outputs] for each part
+    bias_ptr: tl.tensor,  # [outputs], or None
+    out_ptr: tl.tensor,  # out [parts, rows, outputs], or half as wide if GATED
     rows: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    # A part is either SPAN of the depth, or the weight that is STACKED rows further.
-    SPAN: tl.constexpr,
-    STACKED: tl.constexpr,
+    outputs: tl.tensor,
+    depth: tl.tensor,
+    span: tl.tensor,  # of the depth, for each part
+    # From one part to the next, either the columns move on, or the weight's rows.
+    column_step: tl.tensor,
+    row_step: tl.tensor,
+    GATED: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    part, lane = tl.program_id(1), tl.arange(0, DEPTH)
-    row = tl.arange(0, ROWS)[None, :]
-    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    tile, part, lane = tl.program_id(1), tl.program_id(2), tl.arange(0, DEPTH)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    output = tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     # A tile past the edge reads the last row again, which spares the loop a mask.
-    stored = tl.minimum(output, N - 1).to(tl.int64) + part * STACKED
+    stored = tl.minimum(output, outputs - 1).to(tl.int64)
+    if GATED:  # Each gate lies beside what it multiplies.
+        stored = stored // 2 + stored % 2 * (outputs // 2)
+    stored += part * row_step
     factors = tl.load(weight_scales_ptr + stored)
     await_inputs(OVERLAP)
     start_next(OVERLAP)
 
     # The weights are the left operand, whose side of the tile cannot be small.
-    first = part * (SPAN % K)
-    left = weight_ptr + stored * K + first + lane[None, :]
-    right = x_ptr + row * K + first + lane[:, None]
+    left = weight_ptr + stored * depth + part * column_step + lane[None, :]
+    right = x_ptr + row * depth + part * column_step + lane[:, None]
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
-    for start in range(0, SPAN, DEPTH):
-        if SPAN % DEPTH == 0:
+    for start in range(0, span, DEPTH):
+        if EVEN:
             a, b = tl.load(left + start), tl.load(right + start, row < rows, 0.0)
         else:
-            a = tl.load(left + start, start + lane[None, :] < SPAN, 0.0)
-            inside = (row < rows) & (start + lane[:, None] < SPAN)
+            a = tl.load(left + start, start + lane[None, :] < span, 0.0)
+            inside = (row < rows) & (start + lane[:, None] < span)
             b = tl.load(right + start, inside, 0.0)
         total = tl.dot(a.to(b.dtype), b, total)
 
@@ -77,8 +83,16 @@ def _scaled_gemm_kernel(
         total *= tl.load(x_scales_ptr + row, row < rows, 0.0)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + stored, part == 0, 0.0).to(tl.float32)
-    places = out_ptr + (part * rows + row) * N + output
-    tl.store(places, total, (row < rows) & (output < N))
+    if GATED:
+        gates, values = tl.split(tl.reshape(total.T, [ROWS, OUTPUTS // 2, 2]))
+        pair = tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
+        half = tl.multiple_of(outputs // 2, 8)
+        line = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+        gated = gates * tl.sigmoid(gates) * values
+        tl.store(out_ptr + line * half + pair, gated, (line < rows) & (pair < half))
+    else:
+        places = out_ptr + (part * rows + row) * outputs + output
+        tl.store(places, total, (row < rows) & (output < outputs))
 
 
 @cache
@@ -90,21 +104,25 @@ def _limits(device: torch.device) -> tuple[int, int]:
     return card.multi_processor_count, card.shared_memory_per_block_optin
 
 
-def choose_tiling(x: torch.Tensor, tiles: int, may_split: bool) -> Tiling:
+def choose_tiling(x: torch.Tensor, outputs: int, may_split: bool) -> Tiling:
     """One deep pipeline on each multiprocessor, or else several shallow ones."""
     processors, memory = _limits(x.device)
-    rows = next(size for size in ROW_TILES if size >= len(x))
-    splits = 1
-    if may_split and x.shape[1] % 512 == 0 and 2 * tiles <= processors:
-        splits = 2
-    if tiles > processors:
-        depth, stages = {16: (256, 3), 64: (128, 4), 128: (128, 3)}[rows]
+    rows, tiles = next((n for n in (16, 64) if n >= len(x)), 128), outputs // 64
+    if len(x) > rows:
+        tiling = Tiling(rows, 128, 128, 3)
+    elif tiles > processors and rows == 16:
+        tiling = Tiling(rows, 64, 256, 3)
+    elif tiles > processors:
+        tiling = Tiling(rows, 64, 128, 3 if rows > 64 and tiles > 2 * processors else 4)
+    elif may_split and x.shape[1] % 512 == 0 and 2 * tiles <= processors:
+        tiling = Tiling(rows, 64, 256, 8, splits=2)
     else:
-        depth, stages = 256, 8 if splits > 1 else 5
-    column = OUTPUT_TILE + rows * x.itemsize
+        tiling = Tiling(rows, 64, 256, 5)
+    depth, column = tiling.depth, tiling.outputs + rows * x.itemsize
     while 3 * depth * column > memory:
         depth //= 2
-    return Tiling(rows, depth, min(stages, memory // (depth * column)), splits)
+    stages = min(tiling.stages, memory // (depth * column))
+    return tiling._replace(depth=depth, stages=stages)
 
 
 def scaled_gemm_triton(
@@ -113,26 +131,33 @@ def scaled_gemm_triton(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
     may_split: bool,
+    gated: bool = False,
 ) -> torch.Tensor:
     (rows, depth), outputs = x.values.shape, weight.values.shape[-2]
     assert x.values.is_contiguous() and weight.values.stride()[-2:] == (depth, 1)
-    is_stack, tiles = weight.values.dim() == 3, triton.cdiv(outputs, OUTPUT_TILE)
+    is_stack = weight.values.dim() == 3
     count = len(weight.values) if is_stack else 1
-    tiling = choose_tiling(x.values, tiles * count, may_split and not is_stack)
-    out = x.values.new_empty(count * tiling.splits, rows, outputs, dtype=dtype)
-    _scaled_gemm_kernel[tiles, len(out)](
+    tiling = choose_tiling(x.values, outputs * count, may_split and not is_stack)
+    parts, span = count * tiling.splits, depth // tiling.splits
+    out = x.values.new_empty(parts, rows, outputs // (1 + gated), dtype=dtype)
+    grid = triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs), parts
+    _scaled_gemm_kernel[grid](
         *x,
         *weight,
         bias,
         out,
         rows,
-        N=outputs,
-        K=depth,
-        SPAN=depth // tiling.splits,
-        STACKED=weight.values.stride(0) // depth if is_stack else 0,
+        outputs,
+        depth,
+        span,
+        span % depth,
+        weight.values.stride(0) // depth if is_stack else 0,
+        GATED=gated,
         ROWS=tiling.rows,
-        OUTPUTS=OUTPUT_TILE,
+        OUTPUTS=tiling.outputs,
         DEPTH=tiling.depth,
+        EVEN=span % tiling.depth == 0,
+        num_warps=tiling.outputs // 16,
         num_stages=tiling.stages,
         **overlap_options(out.device),
     )
@@ -152,6 +177,11 @@ def _large_gemm(
     x: Scaled, weight: Scaled, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     assert weight.scales is not None
+    if (
+        dtype == torch.float32 and weight.values.dtype == FP8
+    ):  # CUTLASS cannot write it.
+        product = _large_gemm(x, weight, None, torch.bfloat16).float()
+        return product if bias is None else product + bias
     outputs, depth = weight.values.shape[-2:]
     stack = weight.values.view(-1, outputs, depth), weight.scales.view(-1, outputs, 1)
     out = x.values.new_empty(len(stack[0]), len(x.values), outputs, dtype=dtype)
@@ -181,6 +211,18 @@ def scaled_gemm(
     """
     if not x.values.is_cuda:
         return scaled_gemm_reference(x, weight, bias, dtype)
-    if len(x.values) > ROW_TILES[-1]:
+    if len(x.values) > (
+        MOST_ROWS if weight.values.dim() == 2 else MOST_ROWS_OF_A_STACK
+    ):
         return _large_gemm(x, weight, bias, dtype)
     return scaled_gemm_triton(x, weight, bias, dtype, may_split)
+
+
+def gated_gemm(
+    x: Scaled, weight: Scaled, dtype: torch.dtype, out_dtype: torch.dtype
+) -> Scaled:
+    """SiLU of the product's first half times its second, in `dtype` on the way."""
+    if x.values.is_cuda and len(x.values) <= MOST_ROWS:
+        gated = scaled_gemm_triton(x, weight, None, dtype, False, gated=True)
+        return narrow(gated[0], out_dtype)
+    return narrow(scaled_gemm(x, weight, None, dtype)[0], out_dtype, gated=True)

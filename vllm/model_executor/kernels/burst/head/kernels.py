@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     depth: int  # bytes
     warps: int
     stages: int
+    registers: int | None = None
 
 
 @triton.jit
@@ -195,7 +196,7 @@ def choose_tiling(rows: int) -> Tiling:
         return Tiling(16, 64, 256, 4, 3)
     if rows <= 64:
         return Tiling(64, 64, 128, 4, 3)
-    return Tiling(128, 128, 64, 8, 4)
+    return Tiling(128, 128, 64, 8, 4, registers=128)  # So that two programs fit.
 
 
 def _scan(hidden: torch.Tensor, sketch: Sketch, tiling: Tiling) -> torch.Tensor:
@@ -232,6 +233,7 @@ def _scan(hidden: torch.Tensor, sketch: Sketch, tiling: Tiling) -> torch.Tensor:
         PTX=not triton.knobs.runtime.interpret,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=tiling.registers,
         **overlap_options(device),
     )
     return keys
@@ -249,11 +251,11 @@ def candidates(
     sketch: Sketch,
     head: torch.Tensor,
     hands: int,
-    tiling: Tiling | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     assert hidden.stride(1) == 1 and head.is_contiguous()
-    keys = _scan(hidden, sketch, tiling or choose_tiling(len(hidden)))
+    keys = _scan(hidden, sketch, choose_tiling(len(hidden)))
     rows, logits = _allocate(hidden, hands * PICKS.value)
+    is_crowded = len(hidden) * hands >= 2048
     _rescore_kernel[len(hidden), hands](
         keys,
         hidden,
@@ -265,7 +267,8 @@ def candidates(
         HANDS=hands,
         CARDS=triton.next_power_of_2(triton.cdiv(sketch.groups, hands)),
         SIZE=hidden.shape[1],
-        DEPTH=1024,
+        DEPTH=512 if is_crowded else 1024,
+        num_warps=1 if is_crowded else 4,
         **overlap_options(hidden.device),
     )
     return rows, logits

@@ -24,6 +24,8 @@ GATED = tl.constexpr(LinkKind.GATED.value)
 RNN = tl.constexpr(LinkKind.RNN.value)
 # Elements in one two-dimensional tile, and those of it that a warp holds.
 TILE, WARP_TILE = 16384, 1024
+# The table's rows lie far apart, so more of them are fetched at once.
+TABLE_TILE = 4 * TILE
 
 
 class Dims(NamedTuple):
@@ -268,7 +270,7 @@ def _dims(shortlist: Shortlist, links: Links, length: int, listed: int) -> Dims:
         lanes=lanes,
         listed=listed,
         weight_stride=0 if weight is None else weight.stride(0),
-        table_tile=min(lanes, TILE // rank_lanes),
+        table_tile=min(lanes, TABLE_TILE // rank_lanes),
         weight_tile=min(rank_lanes, TILE // rank_lanes),
         rival_tile=min(lanes, TILE // lanes),
     )
@@ -300,5 +302,5 @@ def walk(
         out,
         dims,
         fp64,
-        num_warps=max(1, rows.value * dims.rank_lanes.value // WARP_TILE),
+        num_warps=max(1, min(rows.value * dims.rank_lanes.value, TILE) // WARP_TILE),
     )
