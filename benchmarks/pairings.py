@@ -165,7 +165,7 @@ def arguments_of(pairing, configs, home, changes=CHANGES):
     return target, pairing.drafter, spec
 
 
-def compare(report, name, arguments, rounds):
+def compare(report, name, arguments, rounds, idle_ms=3):
     options = dict(PAIRINGS[name].options, kv_cache_memory_bytes=4 << 30)
     pair = [start(ours, *arguments, BATCHES, **options) for ours in (False, True)]
     for engine in pair:
@@ -173,7 +173,7 @@ def compare(report, name, arguments, rounds):
     for engine in pair:
         engine.result()
     # The layers that a target has lost would have let the host get ahead.
-    idle = IDLE_CYCLES if PAIRINGS[name].target in CHANGES else 0
+    idle = IDLE_CYCLES * idle_ms // 3 if PAIRINGS[name].target in CHANGES else 0
     for count, case in product(BATCHES, CASES):
         row = f"{name}, B={count}, {case}"
         compare_steps(report, row, pair, count, case, rounds, idle)
@@ -188,12 +188,15 @@ def main():
     )
     parser.add_argument("--only", nargs="+", choices=PAIRINGS, default=list(PAIRINGS))
     parser.add_argument("--rounds", type=positive, default=1)
+    parser.add_argument(
+        "--idle-ms", type=positive, default=3, help="in place of a target's lost layers"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         jobs = {n: arguments_of(PAIRINGS[n], args.configs, home) for n in args.only}
         report = Report("pairings", partial=len(jobs) < len(PAIRINGS))
         for name, arguments in jobs.items():
-            compare(report, name, arguments, args.rounds)
+            compare(report, name, arguments, args.rounds, args.idle_ms)
 
 
 if __name__ == "__main__":

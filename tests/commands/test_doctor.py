@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support import SMOLLM2, run, tiny
+from tests.support.engines import ON_GPU
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.acceptance import Acceptance
 from vllm.entrypoints.burst.doctor import BUILT_IN, YOURS, search
@@ -79,7 +80,8 @@ def test_a_healthy_pair_exits_with_0():
     found = json.loads(result.stdout)
     assert (found["verdict"], found["fixes"], found["notes"]) == ("healthy", [], [])
     engine, reference = found["acceptance"][BUILT_IN].values()
-    assert engine == reference and engine["tokens_a_step"] > 2
+    # On a GPU the engine's draft is quantized, and the reference's is not.
+    assert (ON_GPU or engine == reference) and engine["tokens_a_step"] > 2
 
 
 def test_any_other_verdict_exits_with_1(target):

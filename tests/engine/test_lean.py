@@ -1,5 +1,7 @@
 """8-bit weights, the shortlist head and bounded context, against exact drafts."""
 
+from statistics import median
+
 import pytest
 
 from tests.support import tiny
@@ -37,13 +39,14 @@ def start(target, draft, options, expect=OURS, spec=None, **engine_options):
     return engine(target, spec, expect, skip_tokenizer_init=True, **engine_options)
 
 
-class TestDFlash:
-    @pytest.fixture(scope="class")
-    def llm(self, target, draft):
-        with start(target, draft, LEAN | {"time_steps": True}) as llm:
-            assert llm.collective_rpc("lean_parts") == [("fp8", 1)]
-            yield llm
+@pytest.fixture(scope="class")
+def llm(target, draft):
+    with start(target, draft, LEAN | {"time_steps": True}) as llm:
+        assert llm.collective_rpc("lean_parts") == [("fp8", 1)]
+        yield llm
 
+
+class TestDFlash:
     def test_drafts_are_close_to_exact_ones(self, llm, target, draft):
         prompts = tiny.prompts(150, 17, 2)
         assert regret(llm, Oracle(target, draft), lambda: staggered(llm, prompts)) < 0.1
@@ -95,7 +98,17 @@ def test_dflash2_over_a_sharded_vocabulary(target, tmp_path, ranks, monkeypatch)
     )
     with start(target, draft, LEAN, OUR_DFLASH2, tensor_parallel_size=ranks) as llm:
         assert llm.collective_rpc("lean_parts") == [("fp8", 1)] * ranks
-        assert regret(llm, Oracle(target, draft)) < 1.2
+        _, drafted = record(llm, lambda: generate(llm, tiny.prompts(40, 7), greedy(10)))
+    oracle, places = Oracle(target, draft), []
+    for text, each in drafted:
+        logits = oracle.draft_logits(text, each.anchor, 7)
+        places += (logits > logits[range(7), each.tokens, None]).sum(1).tolist()
+    # The selector chooses among the best four of 8,200, from both halves of them.
+    assert 0 < median(places) < 4 and max(places) < 200
+    assert {token > 4200 for _, each in drafted for token in each.tokens} == {
+        False,
+        True,
+    }
 
 
 def test_only_the_first_and_latest_tokens_reach_a_bounded_draft(target, draft):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.drafts import SYNTHETIC, mean_error
-from tests.support.engines import configure, dflash, engine
+from tests.support.engines import ON_GPU, configure, dflash, engine
 from tests.support.oracle import Oracle
 from tests.support.quantized import fp8_block, fp8_tensor, mxfp4, nvfp4, quantize
 
@@ -25,13 +25,13 @@ def error_of(oracle, target, spec):
         return mean_error(llm, oracle)
 
 
-# What is left is the rounding of activations, which MXFP4 does without.
+# What is left is the rounding of activations, which MXFP4 does without on a CPU.
 @pytest.mark.parametrize(
     ("scheme", "kept", "bound"),
     [
         (fp8_tensor, [], 0.15),
         (fp8_block, ["fc", *MLP], 0.15),
-        (mxfp4, MLP, 0.04),
+        (mxfp4, MLP, 0.15 if ON_GPU else 0.04),
         (nvfp4, [], 0.35),
     ],
     ids=["FP8", "FP8 in blocks", "MXFP4", "NVFP4"],
