@@ -16,6 +16,7 @@ from tests.support.engines import (
     engine,
     generate,
     greedy,
+    record,
 )
 from tests.support.oracle import Oracle
 

@@ -12,6 +12,7 @@ from triton.runtime import JITFunction, driver
 
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
+from tests.kernels.test_lookup import lookup_inputs
 from tests.kernels.test_walk import walk_inputs
 from vllm.model_executor.drafters.links import LinkKind
 from vllm.model_executor.kernels.burst import activations, overlap
@@ -23,6 +24,7 @@ from vllm.model_executor.kernels.burst.head import kernels as head
 from vllm.model_executor.kernels.burst.norm_rope import norm_rope_triton
 from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm_triton
 from vllm.v1.worker.gpu.spec_decode.burst.block_layout import lay_out_triton
+from vllm.v1.worker.gpu.spec_decode.burst.lookup.kernels import look_up
 from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
 from vllm.v1.worker.gpu.spec_decode.burst.recent_context import Bound, drop_pages_triton
 from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule
@@ -100,6 +102,7 @@ def compile_draft_kernels():
     cache_write_triton(*write_inputs(2, 0, 128, x.dtype, FP8, CPU), 1.0, None)
     table = torch.zeros(1, 8, dtype=torch.int32)
     drop_pages_triton([(table, 16)], table[0, :1], Bound(4096, 16))
+    look_up(*lookup_inputs([[1, 2, 1]], [[2] * 7], 15, CPU), 3, VOCAB)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,9 @@ class Probe:
         speculator = self.model_runner.speculator
         return speculator.weight_format, len(speculator.heads)
 
+    def draft_depth(self):
+        return self.model_runner.speculator.draft_tokens.shape[1]
+
     def step_times(self):
         timer = self.model_runner.rejection_sampler.timer
         return timer.steps, timer.milliseconds

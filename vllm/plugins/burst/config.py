@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 logger = init_logger(__name__)
 
 PACKAGE = "vllm.v1.worker.gpu.spec_decode.burst"
+BUDGET_NEEDS = "verify_budget needs {}."
 
 
 class BurstConfig(SpeculatorConfig):
@@ -43,7 +44,23 @@ class BurstConfig(SpeculatorConfig):
     @classmethod
     def apply_options(cls, spec: "SpeculativeConfig") -> None:
         super().apply_options(spec)
-        Options.of(spec)
+        options = Options.of(spec)
+        if (
+            is_enabled()
+            and options.context_lookup
+            and spec.draft_sample_method != "greedy"
+        ):
+            raise ValueError('context_lookup needs draft_sample_method "greedy".')
+        if (
+            is_enabled()
+            and options.verify_budget
+            and not issubclass(cls, DFlashSpeculatorConfig)
+        ):
+            raise ValueError(BUDGET_NEEDS.format("a block draft of its own"))
+
+    @property
+    def prefer_dense_token_history(self) -> bool:  # type: ignore[override]
+        return is_enabled() and Options.of(self.spec_config).context_lookup
 
     @property
     def speculator_class(self) -> str | None:  # type: ignore[override]
@@ -95,6 +112,36 @@ class BurstDFlashConfig(BurstConfig, DFlashSpeculatorConfig):  # type: ignore[mi
         # The other rules have settings of their own that depend on K.
         if spec.rejection_sample_method in ("standard", "block"):
             cls._limit_to_trained_block(spec)
+        cls._widen_to_budget(spec, draft)
+
+    @property
+    def num_query_tokens(self) -> int:
+        depth = Options.of(self.spec_config).draft_depth or self.num_speculative_tokens
+        return super().num_query_tokens - self.num_speculative_tokens + depth
+
+    @classmethod
+    def _widen_to_budget(
+        cls, spec: "SpeculativeConfig", draft: DraftDescription | None
+    ) -> None:
+        options = Options.of(spec)
+        if (budget := options.verify_budget) is None:
+            return
+        depth = options.draft_depth or spec.num_speculative_tokens
+        has_rule = spec.rejection_sample_method in ("standard", "block")
+        needs = {
+            "a block draft of its own": draft is not None,
+            "context_lookup, which fills it": options.context_lookup,
+            f"to be at least num_speculative_tokens, {depth}": budget >= depth,
+            'rejection_sample_method "standard" or "block"': has_rule,
+            "enable_adaptive_verification off": not spec.enable_adaptive_verification,
+        }
+        if lacking := next((need for need, met in needs.items() if not met), None):
+            raise ValueError(BUDGET_NEEDS.format(lacking))
+        spec.speculator_options = {
+            **(spec.speculator_options or {}),
+            "draft_depth": depth,
+        }
+        spec.num_speculative_tokens = budget
 
     @classmethod
     def _limit_to_trained_block(cls, spec: "SpeculativeConfig") -> None:

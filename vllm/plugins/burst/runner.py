@@ -30,7 +30,12 @@ class SpeculatorChoice(BaseSpeculator):
         assert vllm_config.speculative_config is not None
         method = vllm_config.speculative_config.speculator_config
         assert isinstance(method, BurstConfig) and method.stock_speculator
+        options = Options.of(vllm_config.speculative_config)
         if reason := reason_for_stock(vllm_config):
+            if (
+                options.draft_depth
+            ):  # Stock would take the budget for the draft's depth.
+                raise ValueError(f"verify_budget does not work with {reason}.")
             logger.warning_once(
                 "vllm-burst is inactive: stock vLLM serves %s with %s.",
                 method.label,
@@ -40,7 +45,7 @@ class SpeculatorChoice(BaseSpeculator):
         # The runner has no hook for this class. Rebinding the name leaves
         # `worker_cls` and `worker_extension_cls` free for the user.
         vars(model_runner)["RejectionSampler"] = build_rejection_sampler
-        if Options.of(vllm_config.speculative_config).time_steps:
+        if options.time_steps:
             timing.install()
         return resolve_obj_by_qualname(method.own_speculator)(vllm_config, device)
 

@@ -16,6 +16,7 @@ from vllm.entrypoints.burst.doctor.recording import Recorder, Text
 from vllm.entrypoints.burst.doctor.second_opinion import SecondOpinion, wiring_of
 from vllm.entrypoints.burst.prompt_file import Prompt
 from vllm.model_executor.drafters.description import WrongTarget
+from vllm.plugins.burst.config import BurstConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 # These make the engine accept other drafts than those that are right.
@@ -26,6 +27,8 @@ IGNORED = (
     "enable_adaptive_verification",
     "num_speculative_tokens_per_batch_size",
 )
+# And these make it draft other tokens than the reference, by design.
+DRAFT_ALONE = dict(context_lookup=False, verify_budget=None, draft_context=None)
 DEFAULT_DEPTH = 7  # Lowered to a shorter trained block, like any other K.
 LEAST_STEPS = 8
 
@@ -46,6 +49,12 @@ def examine(
         config = engines.with_speculation(arguments, spec).create_engine_config()
     except ValueError as error:
         return refusal(error)
+    assert config.speculative_config is not None
+    if isinstance(config.speculative_config.speculator_config, BurstConfig):
+        spec["speculator_options"] = (
+            spec.get("speculator_options") or {}
+        ) | DRAFT_ALONE
+        config = engines.with_speculation(arguments, spec).create_engine_config()
     notes = []
     if reason := engines.why_stock(config):
         notes.append(f"Stock vLLM serves this pair: {reason}.")

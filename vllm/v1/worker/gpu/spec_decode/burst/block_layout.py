@@ -133,9 +133,9 @@ def _lay_out_kernel(
 
 
 def lay_out_triton(step: TargetStep, pages: Pages, out: Layout, shape: Shape) -> None:
-    # Each block pads one target step's worth of context rows: at most width + 1.
-    lanes = triton.next_power_of_2(shape.width + 1)
-    assert shape.context_rows <= shape.num_blocks * lanes
+    # Each block pads its share of the context rows, which a budget can make the larger.
+    share = triton.cdiv(shape.context_rows, shape.num_blocks)
+    lanes = triton.next_power_of_2(max(shape.width + 1, share))
     _lay_out_kernel[shape.num_blocks, triton.cdiv(shape.longest_query, CONTEXT_TILE)](
         step,
         pages,

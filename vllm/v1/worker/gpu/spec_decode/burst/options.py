@@ -17,6 +17,11 @@ class Options:
     fuse_cache_writes: StrictBool = True
     draft_context: Annotated[int, Field(ge=64, strict=True)] | None = 4096
     time_steps: StrictBool = False
+    context_lookup: StrictBool = False
+    verify_budget: Annotated[int, Field(ge=1, le=127, strict=True)] | None = None
+    # Not the user's. The base knows only one number, so under a budget it is told
+    # that, and `num_speculative_tokens` is kept here.
+    draft_depth: int | None = None
 
     @classmethod
     def of(cls, spec: "SpeculativeConfig") -> Self:
@@ -26,7 +31,8 @@ class Options:
             first = error.errors()[0]
             name, problem = first["loc"][0], first["msg"]
             if name not in cls.__annotations__:
-                problem = f"The options are {', '.join(cls.__annotations__)}"
+                known = [each for each in cls.__annotations__ if each != "draft_depth"]
+                problem = f"The options are {', '.join(known)}"
             raise ValueError(
                 f"speculator_options cannot have {name}={first['input']!r}. {problem}."
             ) from None

@@ -28,15 +28,16 @@ from vllm.v1.worker.gpu.spec_decode.burst.block_layout import (
     lay_out,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.draft_cache import DraftCache
-from vllm.v1.worker.gpu.spec_decode.burst.lean import LeanSpeculator, logits_of
+from vllm.v1.worker.gpu.spec_decode.burst.lean import logits_of
 from vllm.v1.worker.gpu.spec_decode.burst.loading import load_drafter
+from vllm.v1.worker.gpu.spec_decode.burst.looking import LookingSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
 
 logger = init_logger(__name__)
 
 
-class BlockSpeculator(LeanSpeculator):
+class BlockSpeculator(LookingSpeculator):
     """Serves DFlash. A drafter with another head overrides `choose_tokens`."""
 
     model: DFlashDrafter
@@ -191,7 +192,7 @@ class BlockSpeculator(LeanSpeculator):
                 features(rows), self.context_positions[rows], None
             )
             self._draft(count, None, None)
-            return self.draft_tokens[:count]
+            return self.with_lookup(self.draft_tokens[:count])
 
         # The draft is dense, so data-parallel ranks need not agree on its graph.
         wanted = num_speculative_tokens != 0
@@ -244,7 +245,7 @@ class BlockSpeculator(LeanSpeculator):
                 self._attention_metadata(input_batch, count),
                 build_slot_mappings_by_layer(slots, self.kv_cache_config),
             )
-        return self.draft_tokens[:count]
+        return self.with_lookup(self.draft_tokens[:count], wanted)
 
     def choose_tokens(
         self, hidden: torch.Tensor, anchors: torch.Tensor
@@ -309,7 +310,7 @@ class BlockSpeculator(LeanSpeculator):
 
     def _graph_context_rows(self, num_blocks: int) -> int:
         """The most rows that the target verifies for this many requests."""
-        return min(num_blocks * (self.num_speculative_steps + 1), self.max_num_tokens)
+        return min(num_blocks * (self.num_verified + 1), self.max_num_tokens)
 
     def _layout(self, context_slots: torch.Tensor, block_slots: torch.Tensor) -> Layout:
         buffers = self.input_buffers

@@ -1,0 +1,33 @@
+"""What a context lookup takes and keeps, and the numbers in its rule."""
+
+from typing import NamedTuple
+
+import torch
+
+from vllm.triton_utils import tl
+
+# Longer matches count as this long. Among the longest, the latest is followed.
+LONGEST_MATCH = tl.constexpr(16)
+# Where draft and lookup first differ, the lookup takes over if the match's length,
+# twice the drafts that agreed, and the request's record add up to this.
+ENOUGH = tl.constexpr(4)
+# The record is the lookup's wins less the draft's at such places, up to this.
+MOST_RECORD = tl.constexpr(3)
+
+
+class Texts(NamedTuple):
+    tokens: torch.Tensor  # [slots, most tokens] of prompt and output
+    lengths: torch.Tensor  # [slots]
+    slots: torch.Tensor  # [requests]
+    num_sampled: (
+        torch.Tensor
+    )  # [requests] in this step, so 0 in the middle of a prefill
+
+
+class Disputes(NamedTuple):
+    """Where the two differed in each request's last drafts. Each is [slots] int32."""
+
+    depths: torch.Tensor  # counted from 1, and 0 for none
+    looked_up: torch.Tensor
+    drafted: torch.Tensor
+    records: torch.Tensor
