@@ -50,13 +50,14 @@ def test_past_the_drafts_depth_under_preemption(target, tmp_path):
 
 
 @pytest.mark.skipif(ON_GPU, reason="these layers have no fp32 on a GPU")
-def test_behind_mtp_on_a_hybrid(tmp_path):
+def test_behind_mtp_on_a_hybrid(tmp_path, caplog):
     family, prompts = QwenMoe(tmp_path), tiny.prompts(9)
     live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
-    spec = mtp(speculator_options=LOOKUP)
+    spec = mtp(speculator_options=LOOKUP | {"token_trees": True})
     with engine(family.folder, spec, live, skip_tokenizer_init=True) as llm:
         [reply] = replies(generate(llm, prompts, greedy(24, allowed_token_ids=[3])))
         assert reply == [3] * 24 and read_acceptance(llm).tokens_a_step > 2
+    assert "Drafts are chains: token trees do not work with a draft" in caplog.text
 
 
 def test_the_trained_block_limits_the_depth_and_not_the_budget(target, draft):
@@ -82,7 +83,7 @@ def test_stock_ignores_the_budget(target, draft, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "others", "message"),
     [
-        ({"verify_budget": 9}, {}, "needs context_lookup"),
+        ({"verify_budget": 9}, {}, "needs context_lookup or token_trees"),
         (LOOKUP | {"verify_budget": 2}, {}, "at least num_speculative_tokens, 3"),
         (LOOKUP | {"verify_budget": 9}, {"enable_adaptive_verification": True}, "off"),
         (LOOKUP, {"draft_sample_method": "probabilistic"}, "needs draft_sample_method"),

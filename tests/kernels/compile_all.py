@@ -13,6 +13,8 @@ from triton.runtime import JITFunction, driver
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
 from tests.kernels.test_lookup import lookup_inputs
+from tests.kernels.test_tree import path_inputs, plan_inputs
+from tests.kernels.test_tree_attention import attention_inputs
 from tests.kernels.test_walk import walk_inputs
 from vllm.model_executor.drafters.links import LinkKind
 from vllm.model_executor.kernels.burst import activations, overlap
@@ -23,10 +25,14 @@ from vllm.model_executor.kernels.burst.head import Sketch
 from vllm.model_executor.kernels.burst.head import kernels as head
 from vllm.model_executor.kernels.burst.norm_rope import norm_rope_triton
 from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm_triton
+from vllm.v1.attention.backends.burst.tree import tree_attention_triton
 from vllm.v1.worker.gpu.spec_decode.burst.block_layout import lay_out_triton
 from vllm.v1.worker.gpu.spec_decode.burst.lookup.kernels import look_up
 from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
 from vllm.v1.worker.gpu.spec_decode.burst.recent_context import Bound, drop_pages_triton
+from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move_triton
+from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import follow_triton, spread_triton
+from vllm.v1.worker.gpu.spec_decode.burst.tree.planner import plan_triton
 from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
 from vllm.v1.worker.gpu.spec_decode.burst.walk.kernel import walk
@@ -103,6 +109,22 @@ def compile_draft_kernels():
     table = torch.zeros(1, 8, dtype=torch.int32)
     drop_pages_triton([(table, 16)], table[0, :1], Bound(4096, 16))
     look_up(*lookup_inputs([[1, 2, 1]], [[2] * 7], 15, CPU), 3, VOCAB)
+    compile_tree_kernels()
+
+
+def compile_tree_kernels():
+    for dim, dtype, cache, window in [
+        (128, torch.bfloat16, FP8, None),
+        (256, torch.bfloat16, torch.bfloat16, 9),
+        (64, torch.float32, torch.float32, None),
+    ]:
+        query, paged, trees = attention_inputs(dim, dtype, cache, CPU)
+        tree_attention_triton(query, paged, trees, 0.1, window, query)
+    plan_triton(*plan_inputs(0, 7, 15, 33, CPU))
+    rows, drawn, trees, paths = path_inputs(0, CPU)
+    spread_triton(rows, rows.slots > 0, trees)
+    follow_triton(rows, drawn, trees, paths)
+    move_triton(Movable([paged.cache] * 2), rows.query_starts, rows.positions, paths)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE
 from vllm.v1.worker.gpu.spec_decode.burst.lookup import kernels, reference
-from vllm.v1.worker.gpu.spec_decode.burst.lookup.inputs import Disputes, Texts
+from vllm.v1.worker.gpu.spec_decode.burst.lookup.inputs import Disputes, Findings, Texts
 
 MOST, VOCAB = 2100, 100
 paths = pytest.mark.parametrize(
@@ -25,7 +25,9 @@ def lookup_inputs(texts, drafts, width, device=DEVICE):
         Texts(*(part.to(device) for part in parts)),
         torch.tensor(drafts, device=device),
         Disputes(*torch.zeros(4, count, dtype=torch.int32, device=device)),
-        torch.full((count, width), -7, device=device),
+        Findings(
+            *torch.full((2, count, width), -7, device=device), lengths.to(device) * 0
+        ),
     )
 
 
@@ -62,7 +64,7 @@ def lookup_inputs(texts, drafts, width, device=DEVICE):
 def test_what_is_proposed(path, text, drafts, expected):
     inputs = lookup_inputs([text], [drafts], 5)
     path.look_up(*inputs, len(text), VOCAB)
-    assert inputs[3].tolist() == [expected]
+    assert inputs[3].chain.tolist() == [expected]
 
 
 @paths
@@ -92,5 +94,5 @@ def test_kernels_equal_reference(seed, length, extra):
         for ours, drawn in zip(inputs[2], state, strict=True):
             ours.copy_(drawn)
         path.look_up(*inputs, 100, VOCAB)
-        results.append([part.tolist() for part in (*inputs[2], inputs[3])])
+        results.append([part.tolist() for part in (*inputs[2], *inputs[3])])
     assert results[0] == results[1]

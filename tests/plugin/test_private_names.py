@@ -48,6 +48,8 @@ def parameters(function):
         (triton_attn, "kv_cache.transpose(1, 2).split(self.head_size, dim=-1)"),
         (_custom_ops, "_C.cutlass_scaled_mm(out, a, b, scale_a, scale_b, bias)"),
         (model_runner, 'getattr(draft_model, "refresh_derived_weights", None)'),
+        (attention, "self.impl.forward("),
+        (model_runner, "**self.model_state.prepare_inputs(input_batch, "),
         (attention, "layer._k_scale_float = "),
         (attention, "layer._v_scale_float = "),
         (qwen_gdn_linear_attn, "= gather_initial_states("),

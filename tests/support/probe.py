@@ -41,6 +41,24 @@ class Probe:
     def draft_depth(self):
         return self.model_runner.speculator.draft_tokens.shape[1]
 
+    def has_trees(self):
+        return self.model_runner.speculator.trees is not None
+
+    def record_candidates(self):
+        """Of the batch's first request: its text's length, and the draft's logits."""
+        trees, self.candidates = self.model_runner.speculator.trees, []
+
+        def plan(found, matches, requests, out):
+            length = int(requests.lengths[requests.slots[0]])
+            self.candidates.append((length, trees.candidates.logits[0].cpu().clone()))
+            type(trees).plan(trees, found, matches, requests, out)
+
+        trees.plan = plan
+
+    def take_candidates(self):
+        del self.model_runner.speculator.trees.plan
+        return self.candidates
+
     def step_times(self):
         timer = self.model_runner.rejection_sampler.timer
         return timer.steps, timer.milliseconds

@@ -1,5 +1,6 @@
 """Paged decoder attention in PyTorch: causal or not, with windows, sinks and caps."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -40,6 +41,16 @@ class Sequence:
         return self.biases[window]
 
 
+class Sequences(list[Sequence]):
+    """With the names that the base's backends give to the whole batch."""
+
+    def __init__(self, sequences: Iterable[Sequence], batch: CommonAttentionMetadata):
+        super().__init__(sequences)
+        self.block_table, self.seq_lens = batch.block_table_tensor, batch.seq_lens
+        self.query_start_loc = batch.query_start_loc
+        self.max_query_len = batch.max_query_len
+
+
 class PortableAttentionBuilder(AttentionMetadataBuilder[list[Sequence]]):
     def __init__(self, *args: Any, **kwargs: Any):
         super().__init__(*args, **kwargs)
@@ -53,7 +64,7 @@ class PortableAttentionBuilder(AttentionMetadataBuilder[list[Sequence]]):
         batch, page_size = common_attn_metadata, self.kv_cache_spec.block_size
         starts = batch.query_start_loc.tolist()
         causal = torch.as_tensor(batch.causal).expand(batch.num_reqs).tolist()
-        return [
+        sequences = [
             Sequence(
                 slice(starts[i], starts[i + 1]),
                 length,
@@ -63,6 +74,7 @@ class PortableAttentionBuilder(AttentionMetadataBuilder[list[Sequence]]):
             for i, length in enumerate(batch.seq_lens.tolist())
             if length and starts[i] < starts[i + 1]
         ]
+        return Sequences(sequences, batch)
 
 
 def _scales(layer: Any) -> tuple[float, float]:
@@ -95,6 +107,7 @@ class PortableAttentionImpl(AttentionImpl[Any]):
         self.head_size, self.scale = head_size, scale
         self.kv_cache_dtype, self.fp8 = kv_cache_dtype, FP8_CACHES.get(kv_cache_dtype)
         self.window, self.cap, self.sinks = sliding_window, logits_soft_cap, sinks
+        self.logits_soft_cap = logits_soft_cap
 
     def do_kv_cache_update(
         self,

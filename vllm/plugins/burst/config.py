@@ -11,7 +11,7 @@ from vllm.model_executor.drafters.description import (
     trained_block_size,
 )
 from vllm.plugins.burst import is_enabled
-from vllm.v1.worker.gpu.spec_decode.burst.options import Options
+from vllm.v1.worker.gpu.spec_decode.burst.options import MOST_DRAFTS, Options
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
@@ -45,17 +45,15 @@ class BurstConfig(SpeculatorConfig):
     def apply_options(cls, spec: "SpeculativeConfig") -> None:
         super().apply_options(spec)
         options = Options.of(spec)
-        if (
-            is_enabled()
-            and options.context_lookup
-            and spec.draft_sample_method != "greedy"
-        ):
-            raise ValueError('context_lookup needs draft_sample_method "greedy".')
-        if (
-            is_enabled()
-            and options.verify_budget
-            and not issubclass(cls, DFlashSpeculatorConfig)
-        ):
+        if not is_enabled():
+            return
+        # A sampled draft must be verified as it was drawn.
+        for name in ("context_lookup", "token_trees"):
+            if getattr(options, name) and spec.draft_sample_method != "greedy":
+                raise ValueError(f'{name} needs draft_sample_method "greedy".')
+        if options.token_trees and spec.num_speculative_tokens > MOST_DRAFTS:
+            raise ValueError(f"A token tree has at most {MOST_DRAFTS} drafts.")
+        if options.verify_budget and not issubclass(cls, DFlashSpeculatorConfig):
             raise ValueError(BUDGET_NEEDS.format("a block draft of its own"))
 
     @property
@@ -130,7 +128,8 @@ class BurstDFlashConfig(BurstConfig, DFlashSpeculatorConfig):  # type: ignore[mi
         has_rule = spec.rejection_sample_method in ("standard", "block")
         needs = {
             "a block draft of its own": draft is not None,
-            "context_lookup, which fills it": options.context_lookup,
+            "context_lookup or token_trees to fill it": options.context_lookup
+            or options.token_trees,
             f"to be at least num_speculative_tokens, {depth}": budget >= depth,
             'rejection_sample_method "standard" or "block"': has_rule,
             "enable_adaptive_verification off": not spec.enable_adaptive_verification,

@@ -8,13 +8,13 @@ from torch import nn
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.drafters.description import markov_shortlist
 from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
-from vllm.v1.worker.gpu.spec_decode.burst.looking import LookingSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.planning import PlanningSpeculator
 from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors, Path, walk
 from vllm.v1.worker.gpu.spec_decode.burst.walk_speculator import previous_tokens
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 
 
-class EmbeddedDSparkSpeculator(LookingSpeculator, DSparkSpeculator):
+class EmbeddedDSparkSpeculator(PlanningSpeculator, DSparkSpeculator):
     model: Any
 
     def load_model(self, target_model: nn.Module) -> None:

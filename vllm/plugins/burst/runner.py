@@ -1,5 +1,6 @@
 """Puts our speculator and verifier into the V2 model runner."""
 
+from functools import cache, wraps
 from importlib.metadata import version
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from vllm.config import SpeculativeConfig, VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
-from vllm.plugins.burst import is_enabled, timing
+from vllm.plugins.burst import is_enabled, timing, trees
 from vllm.plugins.burst.config import BurstConfig, reason_for_stock
 from vllm.plugins.burst.sampler import BurstRejectionSampler
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -45,9 +46,27 @@ class SpeculatorChoice(BaseSpeculator):
         # The runner has no hook for this class. Rebinding the name leaves
         # `worker_cls` and `worker_extension_cls` free for the user.
         vars(model_runner)["RejectionSampler"] = build_rejection_sampler
-        if options.time_steps:
-            timing.install()
+        if options.time_steps or options.token_trees:
+            _reach_runners()
         return resolve_obj_by_qualname(method.own_speculator)(vllm_config, device)
+
+
+@cache
+def _reach_runners() -> None:
+    """A speculator is never shown its runner, so this waits for one to load."""
+    load = model_runner.GPUModelRunner.load_model
+
+    @wraps(load)
+    def load_model(runner: Any, *args: Any, **named: Any) -> None:
+        load(runner, *args, **named)
+        if isinstance(runner.rejection_sampler, BurstRejectionSampler):
+            options = Options.of(runner.speculative_config)
+            if options.token_trees:
+                trees.attach(runner)
+            if options.time_steps:
+                timing.attach(runner)
+
+    model_runner.GPUModelRunner.load_model = load_model  # type: ignore[assignment, method-assign]
 
 
 def build_rejection_sampler(

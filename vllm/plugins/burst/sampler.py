@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
 from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
+from vllm.v1.worker.gpu.spec_decode.burst.tree import TokenTrees
 from vllm.v1.worker.gpu.spec_decode.burst.verify import (
     Batch,
     Kinds,
@@ -35,6 +36,7 @@ class BurstRejectionSampler(RejectionSampler):
     def __init__(self, sampler: Sampler, spec: SpeculativeConfig, device: torch.device):
         super().__init__(sampler, spec, device)
         self.timer: StepTimer | None = None
+        self.trees: TokenTrees | None = None
         self.rule = Rule(
             num_drafts=self.num_speculative_steps,
             block=self.use_block_verification,
@@ -61,6 +63,9 @@ class BurstRejectionSampler(RejectionSampler):
     ) -> SamplerOutput:
         if self.timer:
             self.timer.begin("verify")
+        if self.trees:
+            drawn = self._draw_after_each(logits, input_batch)
+            input_batch = self.trees.follow(input_batch, logits, drawn)
         sampler, slots = self.sampler, input_batch.idx_mapping_np
         logprobs_dims = sampler.get_logprobs_dims(slots)
         has_processor = sampler.may_mask_logits[slots]
@@ -105,6 +110,22 @@ class BurstRejectionSampler(RejectionSampler):
             num_sampled=verdict.num_sampled,
             num_rejected=verdict.num_rejected,
         )
+
+    def _draw_after_each(self, logits: torch.Tensor, batch: InputBatch) -> torch.Tensor:
+        """The token that plain decoding would draw from each row, with no processor."""
+        states = self.sampler.sampling_states
+        alone = Batch(
+            torch.arange(len(logits) + 1, dtype=torch.int32, device=logits.device),
+            batch.expanded_idx_mapping,
+            batch.input_ids,
+            batch.positions,
+            batch.logits_indices,
+        )
+        kinds = Kinds.of(states, batch.idx_mapping_np, logits.shape[1], False)
+        rule = Rule(1, fp64=self.rule.fp64)
+        return verify(logits, alone, Settings.of(states), None, rule, kinds).tokens[
+            :, 0
+        ]
 
     def _can_split(self, has_processor: np.ndarray, vocab_size: int) -> bool:
         """Whether the requests with processors can form one smaller batch."""

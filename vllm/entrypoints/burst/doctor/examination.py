@@ -28,7 +28,9 @@ IGNORED = (
     "num_speculative_tokens_per_batch_size",
 )
 # And these make it draft other tokens than the reference, by design.
-DRAFT_ALONE = dict(context_lookup=False, verify_budget=None, draft_context=None)
+DRAFT_ALONE = dict(
+    context_lookup=False, token_trees=False, verify_budget=None, draft_context=None
+)
 DEFAULT_DEPTH = 7  # Lowered to a shorter trained block, like any other K.
 LEAST_STEPS = 8
 

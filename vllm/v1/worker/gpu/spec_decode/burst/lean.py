@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
 from vllm.v1.worker.gpu.spec_decode.burst.options import Options
 from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposingSpeculator
 
-# Adaptive verification judges a draft by how far it leads this many rivals.
+# Adaptive verification judges a draft against this many rivals, and trees use them.
 RIVALS = 16
 
 logger = init_logger(__name__)
@@ -72,7 +72,7 @@ class LeanSpeculator(ProposingSpeculator):
         """Of a shortlist, for each position."""
         if self.draft_logits is not None:
             return ENOUGH_SCORED
-        return RIVALS if self.acceptance_estimator else 1
+        return RIVALS if self.acceptance_estimator or self.options.token_trees else 1
 
     def shortlist_heads(self) -> bool:
         """Has a model of the base's give a `Shortlist` where it gave logits."""

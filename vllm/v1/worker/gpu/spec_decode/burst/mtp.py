@@ -5,7 +5,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.drafters.narrow import narrow_layers
 from vllm.v1.worker.gpu.spec_decode.burst.lean import logits_of
-from vllm.v1.worker.gpu.spec_decode.burst.looking import LookingSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.planning import PlanningSpeculator
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import (
@@ -16,7 +16,7 @@ PROJECTIONS = {"fc", "eh_proj", "input_proj"}
 PROJECTIONS |= {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
 
 
-class StepSpeculator(LookingSpeculator):
+class StepSpeculator(PlanningSpeculator):
     """The head of a drafter that makes one token a pass."""
 
     def narrow_weights(self, dtype: torch.dtype) -> int:

@@ -8,6 +8,9 @@ from pydantic.dataclasses import dataclass
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
+# A tree's ancestors are the bits of one signed 64-bit number.
+MOST_DRAFTS = 62
+
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid"))
 class Options:
@@ -18,7 +21,10 @@ class Options:
     draft_context: Annotated[int, Field(ge=64, strict=True)] | None = 4096
     time_steps: StrictBool = False
     context_lookup: StrictBool = False
-    verify_budget: Annotated[int, Field(ge=1, le=127, strict=True)] | None = None
+    token_trees: StrictBool = False
+    verify_budget: Annotated[int, Field(ge=1, le=MOST_DRAFTS, strict=True)] | None = (
+        None
+    )
     # Not the user's. The base knows only one number, so under a budget it is told
     # that, and `num_speculative_tokens` is kept here.
     draft_depth: int | None = None

@@ -30,14 +30,14 @@ from vllm.v1.worker.gpu.spec_decode.burst.block_layout import (
 from vllm.v1.worker.gpu.spec_decode.burst.draft_cache import DraftCache
 from vllm.v1.worker.gpu.spec_decode.burst.lean import logits_of
 from vllm.v1.worker.gpu.spec_decode.burst.loading import load_drafter
-from vllm.v1.worker.gpu.spec_decode.burst.looking import LookingSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.planning import PlanningSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
 
 logger = init_logger(__name__)
 
 
-class BlockSpeculator(LookingSpeculator):
+class BlockSpeculator(PlanningSpeculator):
     """Serves DFlash. A drafter with another head overrides `choose_tokens`."""
 
     model: DFlashDrafter
@@ -178,6 +178,8 @@ class BlockSpeculator(LookingSpeculator):
         assert aux_hidden_states, "The target returned no features for the draft."
         if self.reads_final_norm:
             aux_hidden_states = [*aux_hidden_states[:-1], last_hidden_states]
+        if self.trees:
+            self.trees.compact(input_batch, slot_mappings, aux_hidden_states)
         count, width = input_batch.num_reqs, self.num_query_per_req
         tokens = input_batch.num_tokens
         if self.acceptance_estimator is not None:
@@ -192,7 +194,7 @@ class BlockSpeculator(LookingSpeculator):
                 features(rows), self.context_positions[rows], None
             )
             self._draft(count, None, None)
-            return self.with_lookup(self.draft_tokens[:count])
+            return self.planned(self.draft_tokens[:count])
 
         # The draft is dense, so data-parallel ranks need not agree on its graph.
         wanted = num_speculative_tokens != 0
@@ -245,7 +247,7 @@ class BlockSpeculator(LookingSpeculator):
                 self._attention_metadata(input_batch, count),
                 build_slot_mappings_by_layer(slots, self.kv_cache_config),
             )
-        return self.with_lookup(self.draft_tokens[:count], wanted)
+        return self.planned(self.draft_tokens[:count], wanted)
 
     def choose_tokens(
         self, hidden: torch.Tensor, anchors: torch.Tensor
@@ -254,12 +256,14 @@ class BlockSpeculator(LookingSpeculator):
         scores: torch.Tensor | Shortlist
         if self.model.head is not None:
             scores = self.model.shortlist(hidden)
-        elif self.use_local_argmax_reduction:
+        elif self.use_local_argmax_reduction and not self.trees:
             return self.model.get_top_tokens(hidden)
         else:
             scores = self.model.compute_logits(hidden)
         slots = self.idx_mapping[: len(anchors)]
         self.estimate_acceptance(logits_of(scores), slots)
+        if self.trees:
+            self.trees.note(scores)
         return self.draw(scores, slots, anchors)
 
     def estimate_acceptance(self, logits: torch.Tensor, slots: torch.Tensor) -> None:

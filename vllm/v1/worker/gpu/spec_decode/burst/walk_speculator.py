@@ -39,15 +39,21 @@ class WalkSpeculator(BlockSpeculator):
         if self.draft.links is None:
             tokens = super().choose_tokens(hidden, anchors).view(count, -1)
         else:
+            shortlist = self.model.shortlist(hidden)
             walk(
-                self.model.shortlist(hidden),
+                shortlist,
                 self.model.compute_links(hidden),
                 Anchors(first, anchors, slots),
                 self.draft_logits.draws if self.draft_logits else None,
                 self.path,
             )
             tokens = self.path.tokens[:count]
-            self.estimate_acceptance(self.path.scores[: len(hidden)], slots)
+            scores = self.path.scores[: len(hidden)]
+            self.estimate_acceptance(scores, slots)
+            if (
+                self.trees
+            ):  # Other branches borrow the links of the path that was taken.
+                self.trees.note(shortlist._replace(logits=scores))
         if self.reads_confidence_head:
             assert isinstance(self.model, DSparkDrafter)
             self.draft_token_confidence_probs[:count] = self.model.compute_confidence(

@@ -31,3 +31,11 @@ class Disputes(NamedTuple):
     looked_up: torch.Tensor
     drafted: torch.Tensor
     records: torch.Tensor
+
+
+class Findings(NamedTuple):
+    """Buffers for at least as many requests as there are."""
+
+    chain: torch.Tensor  # [requests, width] the drafts, and the lookup where it wins
+    tokens: torch.Tensor  # [requests, width] the lookup's alone
+    matches: torch.Tensor  # [requests] its length plus the record, and 0 for none

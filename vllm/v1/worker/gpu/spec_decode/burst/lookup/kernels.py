@@ -8,6 +8,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.lookup.inputs import (
     LONGEST_MATCH,
     MOST_RECORD,
     Disputes,
+    Findings,
     Texts,
 )
 
@@ -43,7 +44,7 @@ def _choose_kernel(
     drafts_ptr: tl.tensor,  # [requests, LENGTH]
     drafts_stride: tl.tensor,
     disputes: Disputes,
-    out_ptr: tl.tensor,  # out [requests, WIDTH]
+    out: Findings,
     vocab_size: tl.tensor,
     LENGTH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -74,7 +75,9 @@ def _choose_kernel(
     takes_over = (size > 0) & (size + 2 * agreed + record >= ENOUGH)
     kept = tl.where(takes_over, agreed, LENGTH)
     chosen = tl.where(lane < kept, drafts, found)
-    tl.store(out_ptr + request * WIDTH + lane, chosen, lane < WIDTH)
+    tl.store(out.chain + request * WIDTH + lane, chosen, lane < WIDTH)
+    tl.store(out.tokens + request * WIDTH + lane, found, lane < WIDTH)
+    tl.store(out.matches + request, tl.where(size > 0, tl.maximum(size + record, 1), 0))
 
     differ, there = (size > 0) & (sampled > 0) & (agreed < LENGTH), lane == agreed
     tl.store(disputes.records + slot, record)
@@ -87,14 +90,14 @@ def look_up(
     texts: Texts,
     drafts: torch.Tensor,
     disputes: Disputes,
-    out: torch.Tensor,
+    out: Findings,
     longest: int,
     vocab_size: int,
 ) -> None:
-    assert drafts.stride(1) == 1 and out.is_contiguous()
+    assert drafts.stride(1) == 1
     stride, most = texts.tokens.stride(0), texts.tokens.shape[1]
     tiles = triton.cdiv(min(longest, most), TILE.value)
-    matches = out.new_empty(len(drafts), tiles, dtype=torch.int64)
+    matches = drafts.new_empty(len(drafts), tiles, dtype=torch.int64)
     _match_kernel[len(drafts), tiles](texts, stride, matches)
     _choose_kernel[(len(drafts),)](
         texts,
@@ -107,8 +110,8 @@ def look_up(
         out,
         vocab_size,
         LENGTH=drafts.shape[1],
-        WIDTH=out.shape[1],
-        LANES=triton.next_power_of_2(out.shape[1]),
+        WIDTH=out.chain.shape[1],
+        LANES=triton.next_power_of_2(out.chain.shape[1]),
         TILES=triton.next_power_of_2(triton.cdiv(most, TILE.value)),
         num_warps=1,  # So that all its reads of `disputes` come before its writes.
     )

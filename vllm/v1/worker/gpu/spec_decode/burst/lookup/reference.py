@@ -7,6 +7,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.lookup.inputs import (
     LONGEST_MATCH,
     MOST_RECORD,
     Disputes,
+    Findings,
     Texts,
 )
 
@@ -27,11 +28,11 @@ def look_up(
     texts: Texts,
     drafts: torch.Tensor,
     disputes: Disputes,
-    out: torch.Tensor,
+    out: Findings,
     longest: int,
     vocab_size: int,
 ) -> None:
-    length, lanes = drafts.shape[1], torch.arange(out.shape[1], device=out.device)
+    length, lanes = drafts.shape[1], torch.arange(out.chain.shape[1]).to(drafts)
     for request, slot in enumerate(texts.slots.tolist()):
         text = texts.tokens[slot, : texts.lengths[slot]]
         sampled, depth = int(texts.num_sampled[request]), int(disputes.depths[slot])
@@ -54,4 +55,6 @@ def look_up(
             disputes.drafted[slot] = drafts[request, agreed]
         evidence = size + 2 * agreed + int(disputes.records[slot])
         kept = agreed if size > 0 and evidence >= ENOUGH.value else length
-        out[request] = torch.cat([drafts[request, :kept], found[kept:]])
+        out.tokens[request] = found
+        out.matches[request] = size and max(size + int(disputes.records[slot]), 1)
+        out.chain[request] = torch.cat([drafts[request, :kept], found[kept:]])

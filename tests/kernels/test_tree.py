@@ -1,0 +1,118 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import DEVICE
+from tests.support.trees import lineage, random_trees
+from vllm.v1.worker.gpu.spec_decode.burst.tree import moves, paths, planner
+from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
+
+PLANNERS = [planner.plan_triton, planner.plan_reference]
+
+
+def plan_inputs(seed, depth, count, nodes, device=DEVICE):
+    """A greedy request with a match, a sampled one with none, and one with a chain."""
+    torch.manual_seed(seed)
+    tokens = torch.rand(3, depth, 20).topk(count).indices
+    found = torch.randint(20, (3, nodes - 1))
+    candidates = tokens, 2 * torch.randn(3, depth, count)
+    requests = [2, 0, 1], [False, True, False], [40, 5, 9], [0.7, 0, 0], [3, 4, 5]
+    return (
+        planner.Candidates(*(x.to(device) for x in candidates)),
+        found.to(device),
+        torch.tensor([6, 0, 3], device=device),
+        planner.Requests(*(torch.tensor(x, device=device) for x in requests)),
+        random_trees([-1] * 3, nodes, seed, device),
+        torch.full_like(found, -7, device=device),
+    )
+
+
+def texts_of(inputs, request):
+    *_, requests, trees, out = inputs
+    parents, tokens = (
+        trees.parents[requests.slots[request]].tolist(),
+        out[request].tolist(),
+    )
+    lines = (lineage(parents, node)[1:] for node in range(1, len(parents)))
+    return [tuple(tokens[node - 1] for node in line) for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("depth", "count", "nodes"), [(7, 15, 33), (3, 4, 63), (1, 2, 6), (2, 15, 2)]
+)
+def test_planner_equals_reference(depth, count, nodes):
+    results = []
+    for run in PLANNERS:
+        run(*(inputs := plan_inputs(nodes, depth, count, nodes)))
+        results.append([part.tolist() for part in (*inputs[4], inputs[5])])
+        assert all(len(set(texts_of(inputs, r))) == nodes - 1 for r in (0, 1))
+        assert set(inputs[5][2].tolist()) == {-7}
+    assert results[0] == results[1]
+
+
+def test_a_tree_holds_the_likeliest_prefixes_under_the_targets_noise():
+    candidates, _, _, requests, *_ = inputs = plan_inputs(0, 3, 5, 21)
+    planner.plan_reference(*inputs)
+    tokens, positions = candidates.tokens[1], torch.arange(39, 42, device=DEVICE)
+    gumbels = noise.gumbel(requests.seeds[0], positions[:, None], tokens, False)
+    chances = (candidates.logits[1] / 0.7 + gumbels).softmax(1).tolist()
+    everything = {(): 1.0}
+    for depth, row in enumerate(tokens.tolist()):
+        for text in [text for text in everything if len(text) == depth]:
+            for token, chance in zip(row, chances[depth], strict=True):
+                everything[*text, token] = everything[text] * chance
+    assert texts_of(inputs, 1) == sorted(everything, key=everything.get)[::-1][1:21]
+
+
+@pytest.mark.parametrize("run", PLANNERS)
+def test_a_long_match_runs_past_the_draft_even_if_that_is_nan(run):
+    candidates, found, matches, *_ = inputs = plan_inputs(0, 2, 15, 17)
+    candidates.logits.fill_(torch.nan)
+    matches.fill_(19)
+    run(*inputs)
+    assert tuple(found[0, :8].tolist()) in texts_of(inputs, 0)
+
+
+def path_inputs(seed, device=DEVICE):
+    """A whole tree, a prefill, a cut tree, and a request that needs a chain."""
+    torch.manual_seed(seed)
+    trees = random_trees([-1] * 4, 12, seed, device)
+    counts, scored = torch.tensor([[0, 12, 5, 7, 12], [0, 12, 1, 7, 12]]).int()
+    slots, tokens = torch.tensor([3, 0, 2, 1]), torch.arange(100, 136).int()
+    starts = counts.cumsum(0).int(), scored.cumsum(0).int()
+    rows = paths.Rows(
+        *(x.to(device) for x in (slots, *starts, tokens.long() - 60, tokens))
+    )
+    # Each node's target wants one of the next few nodes, which may be its child.
+    scored_rows = torch.tensor([*range(12), *range(16, 36)])
+    drawn = (tokens[scored_rows] + torch.randint(1, 3, (32,))).to(device)
+    buffers = trees.depths.new_zeros(4, 12), trees.depths.new_full((4,), -7)
+    return rows, drawn, trees, paths.Paths(*buffers)
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 10**6))
+def test_from_rows_to_trees_and_back(seed):
+    results = []
+    for kind in ("triton", "reference"):
+        rows, drawn, trees, found = path_inputs(seed)
+        is_chain = torch.tensor([False, True, False, False], device=DEVICE)
+        getattr(paths, f"spread_{kind}")(rows, is_chain, trees)
+        assert trees.slots.tolist() == [3, -1, 2, -1]
+        assert rows.positions[:12].equal(40 + trees.depths[3].long())
+        getattr(paths, f"follow_{kind}")(rows, drawn, trees, found)
+        assert rows.positions.tolist() == list(range(40, 76))
+
+        slots = torch.randperm(40)[:36].to(DEVICE)
+        caches = torch.randn(2, 10, 4, 3, 700).to(DEVICE).transpose(2, 3)
+        matrix = torch.arange(100, 136, device=DEVICE)[:, None].repeat(1, 5)
+        caches[:, slots // 4, :, slots % 4] = matrix[:, :1, None, None].float()
+        move = getattr(moves, f"move_{kind}")
+        move(moves.Movable(list(caches)), rows.query_starts, slots, found)
+        move(moves.Movable.of_rows(matrix), rows.query_starts, None, found)
+        kept = rows.input_ids >= 0
+        for moved in (matrix, caches[:, slots // 4, :, slots % 4].flatten(1)):
+            assert (moved[kept] == rows.input_ids[kept, None]).all()
+        results.append([part.tolist() for part in (*found, rows.input_ids)])
+    assert results[0] == results[1]

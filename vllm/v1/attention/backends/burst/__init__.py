@@ -1,0 +1,1 @@
+"""Attention for token trees."""

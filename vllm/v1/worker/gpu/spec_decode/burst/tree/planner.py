@@ -1,0 +1,234 @@
+"""Grows each request's tree from its likeliest prefixes, best first.
+
+A node's children are the draft's candidates for the next position, and the lookup's
+next token if the node lies on the lookup's path. A sampled request's candidates are
+ranked with the very noise that the target will draw with.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from vllm.triton_utils import tl, triton
+from vllm.v1.attention.backends.burst.tree import Trees
+from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32
+from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import uniform
+
+# A node has this many children: the draft's candidates, and last the lookup's.
+CHILDREN = tl.constexpr(16)
+# A match of this many tokens is taken to go on half of the time.
+EVEN_MATCH = tl.constexpr(5.0)
+
+
+class Candidates(NamedTuple):
+    """Of the draft, each [requests, K, fewer than CHILDREN]."""
+
+    tokens: torch.Tensor
+    logits: torch.Tensor
+
+
+class Requests(NamedTuple):
+    slots: torch.Tensor  # [requests]
+    # The rest are [slots].
+    is_chain: torch.Tensor
+    lengths: torch.Tensor
+    temperature: torch.Tensor
+    seeds: torch.Tensor
+
+
+@triton.jit
+def _children(
+    candidates: Candidates,
+    found_ptr: tl.tensor,
+    request: tl.tensor,
+    depth: tl.tensor,
+    match: tl.tensor,  # 0 off the lookup's path
+    temperature: tl.tensor,
+    seed: tl.tensor,
+    position: tl.tensor,
+    LENGTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    NODES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Their tokens, and their chances given the node, which are -1 for none."""
+    child = tl.arange(0, CHILDREN)
+    exists, at = (child < COUNT) & (depth < LENGTH), (request * LENGTH + depth) * COUNT
+    tokens = tl.load(candidates.tokens + at + child, exists, 0)
+    x = tl.load(candidates.logits + at + child, exists, -1e30)
+    x = tl.clamp(tl.where(x == x, x, -1e30), -1e30, 1e30)
+    if temperature > 0:
+        u = murmur3_uniform32(seed, position + depth, tokens.to(tl.int32))
+        x = x / temperature - tl.log(tl.maximum(-tl.log(tl.maximum(1 - u, 1e-7)), u))
+    weights = tl.where(exists, tl.exp(x - tl.max(x)), 0.0)
+    chances = weights / tl.maximum(tl.sum(weights), 1.0)
+
+    goes_on = (match > 0) & (depth < NODES - 1)
+    found = tl.load(found_ptr + request * (NODES - 1) + depth, goes_on, -1)
+    trust = tl.where(goes_on, (match + depth) / (match + depth + EVEN_MATCH), 0.0)
+    chances *= 1 - trust
+    twin, last = exists & (tokens == found), child == CHILDREN - 1
+    joint = tl.where(goes_on, trust + tl.sum(tl.where(twin, chances, 0.0)), -1.0)
+    chances = tl.where(last, joint, tl.where(exists & ~twin, chances, -1.0))
+    return tl.where(last, found, tokens), chances
+
+
+@triton.jit
+def _plan_kernel(
+    candidates: Candidates,
+    found_ptr: tl.tensor,  # [requests, NODES - 1] the lookup's tokens
+    matches_ptr: tl.tensor,  # [requests] the length of its match, 0 for none
+    requests: Requests,
+    trees: Trees,
+    out_ptr: tl.tensor,  # out [requests, NODES - 1]
+    LENGTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    NODES: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    request = tl.program_id(0).to(tl.int64)
+    slot = tl.load(requests.slots + request).to(tl.int64)
+    if tl.load(requests.is_chain + slot):
+        return
+    temperature, seed = (
+        tl.load(requests.temperature + slot),
+        tl.load(requests.seeds + slot),
+    )
+    position = tl.load(requests.lengths + slot).to(tl.int64) - 1
+    match = tl.load(matches_ptr + request).to(tl.int32)
+    node, child = tl.arange(0, LANES), tl.arange(0, CHILDREN)
+    edge = node[:, None] * CHILDREN + child[None, :]
+    frontier = tl.full([LANES, CHILDREN], -1.0, tl.float32)
+    names = tl.zeros([LANES, CHILDREN], tl.int64)
+    parents, depths = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
+    ancestors = tl.full([LANES], 1, tl.int64)
+    depth, chance, following = (
+        tl.full([], 0, tl.int32),
+        tl.full([], 1, tl.float32),
+        match,
+    )
+    for newest in range(NODES - 1):
+        tokens, chances = _children(
+            candidates,
+            found_ptr,
+            request,
+            depth,
+            following,
+            temperature,
+            seed,
+            position,
+            LENGTH,
+            COUNT,
+            NODES,
+        )
+        is_newest = node[:, None] == newest
+        chances = tl.where(chances >= 0, chances * chance, -1.0)
+        frontier = tl.where(is_newest, chances[None, :], frontier)
+        names = tl.where(is_newest, tokens[None, :], names)
+
+        best = tl.max(frontier)
+        taken = tl.min(tl.where(frontier == best, edge, LANES * CHILDREN))
+        # When no candidate is left, any token may follow the newest node.
+        taken = tl.where(best >= 0, taken, newest * CHILDREN)
+        parent, is_next = taken // CHILDREN, node == newest + 1
+        frontier = tl.where(edge == taken, -1.0, frontier)
+        depth = tl.sum(tl.where(node == parent, depths, 0)) + 1
+        chance = tl.maximum(best, 0.0)
+        following = tl.where(taken % CHILDREN == CHILDREN - 1, match, 0)
+        line = tl.sum(tl.where(node == parent, ancestors, 0))
+        parents, depths = (
+            tl.where(is_next, parent, parents),
+            tl.where(is_next, depth, depths),
+        )
+        ancestors = tl.where(is_next, line | ancestors << node.to(tl.int64), ancestors)
+        token = tl.sum(tl.where(edge == taken, names, 0))
+        tl.store(out_ptr + request * (NODES - 1) + newest, token)
+    tl.store(trees.parents + slot * NODES + node, parents, node < NODES)
+    tl.store(trees.depths + slot * NODES + node, depths, node < NODES)
+    tl.store(trees.ancestors + slot * NODES + node, ancestors, node < NODES)
+
+
+def plan_triton(
+    candidates: Candidates,
+    found: torch.Tensor,
+    matches: torch.Tensor,
+    requests: Requests,
+    trees: Trees,
+    out: torch.Tensor,
+) -> None:
+    nodes = trees.depths.shape[1]
+    _plan_kernel[(len(out),)](
+        candidates,
+        found,
+        matches,
+        requests,
+        trees,
+        out,
+        *candidates.tokens.shape[1:],
+        nodes,
+        triton.next_power_of_2(nodes),
+        num_warps=1,
+    )
+
+
+def _chances(candidates: Candidates, requests: Requests, request: int) -> torch.Tensor:
+    slot, tokens = requests.slots[request], candidates.tokens[request]
+    x = candidates.logits[request].nan_to_num(-1e30).clamp(-1e30, 1e30)
+    if (temperature := requests.temperature[slot]) > 0:
+        depths = torch.arange(len(x), device=x.device)[:, None]
+        u = uniform(
+            requests.seeds[slot], requests.lengths[slot] - 1 + depths, tokens, False
+        )
+        x = x / temperature - (-(1 - u).clamp(min=1e-7).log()).maximum(u).log()
+    return x.softmax(1)
+
+
+def plan_reference(
+    candidates: Candidates,
+    found: torch.Tensor,
+    matches: torch.Tensor,
+    requests: Requests,
+    trees: Trees,
+    out: torch.Tensor,
+) -> None:
+    for request, slot in enumerate(requests.slots.tolist()):
+        if requests.is_chain[slot]:
+            continue
+        chances = _chances(candidates, requests, request).tolist()
+        tokens, match = candidates.tokens[request].tolist(), int(matches[request])
+        # A child's chance, parent and token, and whether it follows the lookup.
+        frontier: list[tuple[float, int, int, bool]] = []
+        chance, following, depths, ancestors = 1.0, match > 0, [0], [1]
+        for newest in range(out.shape[1]):
+            depth, children = depths[-1], {}
+            if depth < len(tokens):
+                children = dict(zip(tokens[depth], chances[depth], strict=True))
+            looked_up = int(found[request, depth]) if following else None
+            if looked_up is not None:
+                trust = (match + depth) / (match + depth + EVEN_MATCH.value)
+                children = {token: p * (1 - trust) for token, p in children.items()}
+                children[looked_up] = children.pop(looked_up, 0.0) + trust
+            frontier += [
+                (chance * p, newest, t, t == looked_up) for t, p in children.items()
+            ]
+            frontier = frontier or [(0.0, newest, 0, False)]
+            frontier.remove(best := max(frontier, key=lambda child: child[0]))
+            chance, parent, out[request, newest], following = best
+            trees.parents[slot, newest + 1] = parent
+            depths.append(depths[parent] + 1)
+            ancestors.append(ancestors[parent] | 2 << newest)
+        trees.depths[slot], trees.ancestors[slot] = map(
+            torch.tensor, (depths, ancestors)
+        )
+
+
+def plan(
+    candidates: Candidates,
+    found: torch.Tensor,
+    matches: torch.Tensor,
+    requests: Requests,
+    trees: Trees,
+    out: torch.Tensor,
+) -> None:
+    """Writes `trees` and their tokens. A request that needs a chain keeps its `out`."""
+    run = plan_triton if out.is_cuda else plan_reference
+    run(candidates, found, matches, requests, trees, out)
