@@ -75,11 +75,10 @@ def start(ours, target, spec, drafter="dflash", **options):
         drafter,
         speculative_config=spec,
         max_model_len=4096,
-        kv_cache_memory_bytes=3 << 30,
         disable_log_stats=False,
         kernel_config=dict(enable_jit_warmup=False),
         compilation_config=dict(mode=0, cudagraph_mode="FULL_DECODE_ONLY"),
-        **{"max_num_seqs": 128} | options,
+        **{"max_num_seqs": 128, "kv_cache_memory_bytes": 3 << 30} | options,
     )
 
 

@@ -57,7 +57,9 @@ def main():
 
     def engine_of(options):
         spec = shipped_config("dflash") | {"speculator_options": options}
-        small = dict(max_num_seqs=16, max_num_batched_tokens=1024)
+        small = dict(
+            max_num_seqs=16, max_num_batched_tokens=1024, kv_cache_memory_bytes=1 << 30
+        )
         return start(options is not None, args.target, spec, dtype="float32", **small)
 
     stock, engines = (

@@ -221,6 +221,16 @@ def test_a_shortlist_gives_the_drafts_of_its_whole_row(path):
     assert short.tokens.sort().values.equal(whole.tokens.sort().values)
 
 
+def test_rows_with_no_drafts_as_a_tree_has_them():
+    count, logits = len(EVERY_KIND), peaked_logits(2 * len(EVERY_KIND), 300, seed=0)
+    rows = torch.arange(2 * count, device=DEVICE)
+    starts = torch.arange(2 * count + 1, dtype=torch.int32, device=DEVICE)
+    batch = Batch(starts, rows // 2, rows.int(), rows % 3, rows.flip(0))
+    settings = settings_of(EVERY_KIND, random_seeds(count, 0))
+    verdict = both(logits, batch, settings, None, Rule(1), kinds_of(EVERY_KIND, 300))
+    assert (verdict.tokens[:, 0] >= 0).all() and (verdict.num_sampled == 1).all()
+
+
 def test_a_greedy_batch_launches_no_sampling_or_block_kernel(monkeypatch):
     for module, names in (
         (launch.scan, ["draw_kernel", "resample_kernel"]),
