@@ -43,6 +43,21 @@ def cache_scales(layer: Any) -> list[torch.Tensor]:
     return [layer._q_scale, layer._k_scale, layer._v_scale]  # noqa: SLF001
 
 
+def _has_plain_pages(layer: Attention, device: torch.device) -> bool:
+    """Whether the backend keeps keys beside values, and plans from the device."""
+    # The portable platform's backend has no name.
+    return device.type == "cpu" or layer.attn_backend.get_name() in PLAIN_BACKENDS
+
+
+def has_plain_cache(layer: Attention, device: torch.device) -> bool:
+    """Whether our kernels can read and write this layer's cache."""
+    return (
+        _has_plain_pages(layer, device)
+        and layer.kv_cache_dtype in PLAIN_CACHE_DTYPES
+        and all(scale.numel() == 1 for scale in cache_scales(layer))
+    )
+
+
 def normed(
     update: torch.Tensor, stream: torch.Tensor | None, norm: RMSNorm, dtype: torch.dtype
 ) -> tuple[Scaled, torch.Tensor]:
@@ -167,20 +182,11 @@ class BlockAttention(nn.Module):
 
     @property
     def has_plain_pages(self) -> bool:
-        """Whether the backend keeps keys beside values, and plans from the device."""
-        on_cpu = (
-            self.k_norm.weight.is_cpu
-        )  # The portable platform's backend has no name.
-        return on_cpu or self.attn.attn_backend.get_name() in PLAIN_BACKENDS
+        return _has_plain_pages(self.attn, self.k_norm.weight.device)
 
     @property
     def can_fuse_write(self) -> bool:
-        scales = cache_scales(self.attn)
-        return (
-            self.has_plain_pages
-            and self.attn.kv_cache_dtype in PLAIN_CACHE_DTYPES
-            and all(scale.numel() == 1 for scale in scales)
-        )
+        return has_plain_cache(self.attn, self.k_norm.weight.device)
 
     def destination(self, slots: torch.Tensor) -> Destination:
         cache = self.attn.kv_cache

@@ -8,11 +8,7 @@ import torch
 
 from vllm.config import CUDAGraphMode, get_layers_from_vllm_config
 from vllm.logger import init_logger
-from vllm.model_executor.drafters.layers import (
-    PLAIN_BACKENDS,
-    PLAIN_CACHE_DTYPES,
-    cache_scales,
-)
+from vllm.model_executor.drafters.layers import cache_scales, has_plain_cache
 from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -30,13 +26,11 @@ def _is_plain(layer: Any, device: torch.device) -> bool:
         return False
     extras = (getattr(layer.impl, name, None) for name in ("sinks", "alibi_slopes"))
     return (
-        (device.type == "cpu" or layer.attn_backend.get_name() in PLAIN_BACKENDS)
+        has_plain_cache(layer, device)
         and all(extra is None for extra in extras)
         and not getattr(layer.impl, "logits_soft_cap", None)
         and layer.head_size == layer.head_size_v <= 256
         and layer.kv_sharing_target_layer_name is None
-        and layer.kv_cache_dtype in PLAIN_CACHE_DTYPES
-        and all(scale.numel() == 1 for scale in cache_scales(layer))
     )
 
 
