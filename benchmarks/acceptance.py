@@ -17,6 +17,7 @@ from vllm.model_executor.drafters.shipped import (
     SHIPPED_TARGET,
     shipped_config,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
 # Temperature, `draft_sample_method` and `rejection_sample_method`.
 SETUPS = {
@@ -102,7 +103,10 @@ def main():
     for name in args.setups:
         _, drafts, method = SETUPS[name]
         spec = shipped_config("dflash") | dict(
-            model=args.draft, draft_sample_method=drafts, rejection_sample_method=method
+            model=args.draft,
+            draft_sample_method=drafts,
+            rejection_sample_method=method,
+            speculator_options=DRAFT_CHAINS,
         )
         engines[name] = [
             start(ours, args.target, spec, dtype=args.dtype) for ours in (False, True)

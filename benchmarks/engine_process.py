@@ -13,7 +13,7 @@ SPECULATORS = {
     "dflash2": ("DFlash2Speculator", "WalkSpeculator"),
     "dspark": ("DSparkSpeculator", "WalkSpeculator"),
     "embedded dspark": ("DSparkSpeculator", "EmbeddedDSparkSpeculator"),
-    "mtp": ("MTPSpeculator", "BurstMTPSpeculator"),
+    "mtp": ("MTPSpeculator", "LoopedMTPSpeculator"),
 }
 TIMED = "load_model", "propose", "capture"
 
@@ -52,10 +52,13 @@ def _serve(pipe, ours, target, drafter, options):
     llm = LLM(target, gpu_memory_utilization=0.05, **options)
     runner = runner_of(llm)
     llm.start_up = time.monotonic() - began, sum(seconds)
-    for name in TIMED:
-        delattr(runner.speculator, name)
     live = type(runner.speculator).__name__, type(runner.rejection_sampler).__name__
-    assert live == (SPECULATORS[drafter][ours], VERIFIERS[ours]), live
+    if drafter:
+        for name in TIMED:
+            delattr(runner.speculator, name)
+        assert live == (SPECULATORS[drafter][ours], VERIFIERS[ours]), live
+    else:
+        assert runner.speculator is None, live
     while True:
         try:
             function, args = pipe.recv()

@@ -1,6 +1,6 @@
 """Time steps of public targets and drafts, stock's and ours, with random weights.
 
-Every target but Qwen3-8B loses layers. The largest pair of engines takes 85 GiB.
+Every target but Qwen3-8B loses layers. The largest pair of engines takes about 70 GiB.
 """
 
 import argparse
@@ -101,11 +101,11 @@ def small_mimo_draft(config):
 
 
 def small_deepseek(config):
-    """The first six layers have every kind of attention. The draft's come last."""
+    """The first four layers have every kind of attention. The draft's come last."""
     ratios, depth = config["compress_ratios"], config["num_hidden_layers"]
-    config["num_hidden_layers"] = 6
-    config["compress_ratios"] = ratios[:6] + ratios[depth:]
-    config["dspark_target_layer_ids"] = [3, 4, 5]
+    config["num_hidden_layers"] = 4
+    config["compress_ratios"] = ratios[:4] + ratios[depth:]
+    config["dspark_target_layer_ids"] = [1, 2, 3]
 
 
 def keep_layers(config, kinds):
@@ -127,10 +127,10 @@ def first_layers(config, depth):
 
 
 CHANGES = {
-    "Qwen3.8-27B": lambda config: first_layers(config, 16),
-    "Qwen3.8-27B-DFlash2": lambda config: spread_taps(config, 16),
-    "Qwen3.6-35B-A3B": lambda config: in_fp8_blocks(first_layers(config, 12)),
-    "Qwen3.6-35B-A3B-DFlash": lambda config: spread_taps(config, 12),
+    "Qwen3.8-27B": lambda config: first_layers(config, 8),
+    "Qwen3.8-27B-DFlash2": lambda config: spread_taps(config, 8),
+    "Qwen3.6-35B-A3B": lambda config: in_fp8_blocks(first_layers(config, 8)),
+    "Qwen3.6-35B-A3B-DFlash": lambda config: spread_taps(config, 8),
     "MiMo-V2.5-Pro": small_mimo,
     "MiMo-V2.5-Pro-FP4-DFlash": small_mimo_draft,
     "DeepSeek-V4-Flash-0731-with-DSpark": small_deepseek,
@@ -165,8 +165,8 @@ def arguments_of(pairing, configs, home, changes=CHANGES):
     return target, pairing.drafter, spec
 
 
-def compare(report, name, arguments, rounds, idle_ms=3):
-    options = dict(PAIRINGS[name].options, kv_cache_memory_bytes=4 << 30)
+def compare(report, name, arguments, rounds, idle_ms=8):
+    options = dict(PAIRINGS[name].options, kv_cache_memory_bytes=2 << 30)
     pair = [start(ours, *arguments, BATCHES, **options) for ours in (False, True)]
     for engine in pair:
         engine.submit(prepare, BATCHES, CASES)
@@ -189,7 +189,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PAIRINGS, default=list(PAIRINGS))
     parser.add_argument("--rounds", type=positive, default=1)
     parser.add_argument(
-        "--idle-ms", type=positive, default=3, help="in place of a target's lost layers"
+        "--idle-ms", type=positive, default=8, help="in place of a target's lost layers"
     )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:

@@ -8,6 +8,7 @@ from benchmarks.acceptance import count_tokens, read_prompts, start
 from benchmarks.report import Report
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, shipped_config
+from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
 BENCHMARKS = "GSM8K", "Spec-Bench"
 EXACT = dict(draft_weights="original", draft_head="full")
@@ -50,7 +51,7 @@ def main():
     }
     engines = {}
     for setup, (name, options, cache, _) in SETUPS.items():
-        spec = shipped_config(name) | {"speculator_options": options}
+        spec = shipped_config(name) | {"speculator_options": DRAFT_CHAINS | options}
         dtype = args.dtype if cache == "auto" else "bfloat16"
         engines[setup] = start(
             True, args.target, spec, name, dtype=dtype, kv_cache_dtype=cache

@@ -12,6 +12,7 @@ from benchmarks.verify import SAMPLINGS
 from vllm import SamplingParams
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 200
+ALLOCATION_STEP = 20  # The one whose draft has its allocations counted.
 IDLE_CYCLES = 6_000_000  # About 3 ms.
 
 
@@ -54,6 +55,10 @@ def prepare(llm, batches, samplings):
     torch.cuda.reset_peak_memory_stats()
 
 
+def allocations():
+    return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+
 def time_steps(llm, count, sampling, context=PROMPT_TOKENS, idle_cycles=0):
     """Milliseconds of each step, draft and verification while all requests decode.
 
@@ -61,7 +66,7 @@ def time_steps(llm, count, sampling, context=PROMPT_TOKENS, idle_cycles=0):
     """
     runner, events, full = runner_of(llm), defaultdict(list), []
     verifier, propose = runner.rejection_sampler, runner.speculator.propose
-    width = runner.speculator.num_speculative_steps + 1
+    width, allocated = runner.speculator.num_speculative_steps + 1, []
 
     def timed(name, call, *args, **named):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -84,7 +89,11 @@ def time_steps(llm, count, sampling, context=PROMPT_TOKENS, idle_cycles=0):
             return propose(batch, *args, **named)
         if idle_cycles:
             torch.cuda._sleep(idle_cycles)  # noqa: SLF001
-        return timed("draft", propose, batch, *args, **named)
+        before = allocations() if len(full) == ALLOCATION_STEP else None
+        drafts = timed("draft", propose, batch, *args, **named)
+        if before is not None:
+            allocated.append(allocations() - before)
+        return drafts
 
     runner.rejection_sampler, runner.speculator.propose = TimedVerifier(), timed_propose
     prompts = torch.randint(100_000, (count, context)).tolist()
@@ -100,7 +109,7 @@ def time_steps(llm, count, sampling, context=PROMPT_TOKENS, idle_cycles=0):
             a.elapsed_time(b) for (a, b), ok in zip(spans, steady, strict=False) if ok
         ]
         for name, spans in events.items()
-    }
+    } | {"allocations": allocated}
 
 
 def compare_steps(report, case, pair, count, sampling, rounds, idle_cycles=0):
@@ -119,4 +128,5 @@ def compare_steps(report, case, pair, count, sampling, rounds, idle_cycles=0):
             f"{part}_ms": [round(median(side[part]), 3) for side in samples]
             for part in ("draft", "verify")
         },
+        draft_allocations=[max(side["allocations"], default=None) for side in samples],
     )

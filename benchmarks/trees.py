@@ -9,13 +9,14 @@ from benchmarks.engine_process import runner_of
 from benchmarks.report import Report
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, shipped_config
+from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
-LOOKUP, TREES = {"context_lookup": True}, {"token_trees": True}
+PARTS = "context_lookup", "token_trees"
 SETUPS = {
-    "lookup": LOOKUP,
-    "lookup, budget 32": LOOKUP | {"verify_budget": 32},
-    "trees, budget 32": TREES | {"verify_budget": 32},
-    "trees and lookup, budget 32": TREES | LOOKUP | {"verify_budget": 32},
+    "lookup": DRAFT_CHAINS | {"context_lookup": True},
+    "lookup, budget 32": {"token_trees": False, "verify_budget": 32},
+    "trees, budget 32": {"context_lookup": False, "verify_budget": 32},
+    "trees and lookup, budget 32": {"verify_budget": 32},
 }
 EDITS = [
     "Correct any mistakes in this text, and repeat all of it:\n\n{}",
@@ -44,6 +45,8 @@ def main():
     parser.add_argument("--target", default=SHIPPED_TARGET)
     parser.add_argument("--max-tokens", type=positive, default=256)
     parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--at-a-time", type=positive, default=64)
     parser.add_argument("--only", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument(
         "--every", type=positive, default=1, help="take each Nth prompt of a task"
@@ -57,10 +60,8 @@ def main():
 
     def engine_of(options):
         spec = shipped_config("dflash") | {"speculator_options": options}
-        small = dict(
-            max_num_seqs=16, max_num_batched_tokens=1024, kv_cache_memory_bytes=1 << 30
-        )
-        return start(options is not None, args.target, spec, dtype="float32", **small)
+        sizes = dict(max_num_seqs=args.at_a_time, kv_cache_memory_bytes=2 << 30)
+        return start(options is not None, args.target, spec, dtype=args.dtype, **sizes)
 
     stock, engines = (
         engine_of(None),
@@ -68,7 +69,7 @@ def main():
     )
     for name, engine in engines.items():
         assert engine.call(live_parts) == tuple(
-            key in SETUPS[name] for key in LOOKUP | TREES
+            SETUPS[name].get(key, True) for key in PARTS
         )
     for engine in (stock, *engines.values()):
         engine.submit(count_tokens, prompts, args.temperature, args.max_tokens)

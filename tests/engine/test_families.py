@@ -31,7 +31,7 @@ def start(family, spec, expect, **options):
 def test_mtp(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     family, spec = kind(tmp_path), mtp(draft_sample_method="probabilistic")
-    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    live = ["LoopedMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
     spec = mtp() if kind is Qwen else spec
     with start(family, spec, live, max_num_batched_tokens=32) as llm:
         check_with_rollback(llm, family, tiny.prompts(40, 3), 16)
@@ -46,7 +46,7 @@ def test_lean_mtp(kind, weights, tmp_path, monkeypatch):
         monkeypatch.setitem(shape, "vocab_size", 4100)
     family = kind(tmp_path)
     spec = mtp(speculator_options=dict(draft_weights="fp8", draft_head="shortlist"))
-    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    live = ["LoopedMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
     with start(family, spec, live) as llm:
         assert llm.collective_rpc("lean_parts") == [(weights, 1)]
         assert regret(llm, family) < 0.1

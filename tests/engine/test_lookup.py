@@ -19,8 +19,9 @@ from tests.support.engines import (
 from tests.support.families import QwenMoe
 from vllm import SamplingParams
 from vllm.entrypoints.burst.counters import read_acceptance
+from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
-LOOKUP = {"context_lookup": True}
+LOOKUP = {"context_lookup": True, "token_trees": False}
 SMALL = dict(dtype="float32", skip_tokenizer_init=True, block_size=16)
 # So few tokens are allowed that every reply soon repeats itself.
 FEW = dict(allowed_token_ids=[3, 5, 8])
@@ -52,11 +53,11 @@ def test_past_the_drafts_depth_under_preemption(target, tmp_path):
 @pytest.mark.skipif(ON_GPU, reason="these layers have no fp32 on a GPU")
 def test_behind_mtp_on_a_hybrid(tmp_path, caplog):
     family, prompts = QwenMoe(tmp_path), tiny.prompts(9)
-    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
-    spec = mtp(speculator_options=LOOKUP | {"token_trees": True})
+    live = ["LoopedMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    spec = mtp(speculator_options=LOOKUP | {"token_trees": True, "verify_budget": None})
     with engine(family.folder, spec, live, skip_tokenizer_init=True) as llm:
-        [reply] = replies(generate(llm, prompts, greedy(24, allowed_token_ids=[3])))
-        assert reply == [3] * 24 and read_acceptance(llm).tokens_a_step > 2
+        [reply] = replies(generate(llm, prompts, greedy(32, allowed_token_ids=[3])))
+        assert reply == [3] * 32 and read_acceptance(llm).by_position[2] > 0.2
     assert "Drafts are chains: token trees do not work with a draft" in caplog.text
 
 
@@ -83,10 +84,16 @@ def test_stock_ignores_the_budget(target, draft, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "others", "message"),
     [
-        ({"verify_budget": 9}, {}, "needs context_lookup or token_trees"),
+        (
+            DRAFT_CHAINS | {"verify_budget": 9},
+            {},
+            "needs context_lookup or token_trees",
+        ),
         (LOOKUP | {"verify_budget": 2}, {}, "at least num_speculative_tokens, 3"),
         (LOOKUP | {"verify_budget": 9}, {"enable_adaptive_verification": True}, "off"),
         (LOOKUP, {"draft_sample_method": "probabilistic"}, "needs draft_sample_method"),
+        ({"verify_budget": "auto"}, {"rejection_sample_method": "block"}, "standard"),
+        ({"verify_budget": "all"}, {}, "cannot have verify_budget='all'"),
     ],
 )
 def test_what_cannot_work_is_refused(target, draft, options, others, message):

@@ -3,13 +3,17 @@
 With greedy drafts, a seeded request gets the very tokens that plain decoding draws.
 """
 
+from itertools import cycle
+
 import pytest
+from prometheus_client import REGISTRY
 
 from tests.support import SMOLLM2, relative_error
 from tests.support.engines import (
     NO_DRAFT,
     ON_GPU,
     STOCK,
+    counter,
     dflash,
     engine,
     record,
@@ -20,6 +24,8 @@ from vllm import SamplingParams
 from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.worker.gpu.spec_decode.burst.budget import Budget
+from vllm.v1.worker.gpu.spec_decode.burst.step_timer import PARTS
 
 DRAFT = SHIPPED_DRAFTS["dflash"]
 PROMPTS = [
@@ -38,6 +44,7 @@ FEATURES = {
     "grammar": dict(structured_outputs=StructuredOutputsParams(regex="[a-z ]{200}")),
     "thinking budget": dict(thinking_token_budget=5),
     "custom processor": dict(extra_args={"ban": True}),
+    "stop string": dict(stop=["pencils A", "cils sh"]),
     "logprobs": dict(temperature=0.4, top_k=5, logprobs=3),
 }
 
@@ -137,6 +144,75 @@ class TestGreedyDrafts:
             for run in (features["logprobs"].logprobs, plain["logprobs"].logprobs)
         )
         assert ours == [pytest.approx(place, abs=2e-2) for place in expected]
+
+
+class TestTreesUnderABudget:
+    options = dict(  # noqa: RUF012
+        speculator_options={"verify_budget": "auto", "time_steps": True}
+    )
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def changing_budgets(cls):
+        """A clock would give no two runs the same ones."""
+        widths, shares = cycle([20, 9, 0, 14, 30]), cycle([5, 2, 7])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Budget, "width", lambda budget, load: next(widths))
+            patch.setattr(
+                Budget, "rows", lambda b, load, _: load.requests * next(shares)
+            )
+            yield
+
+    def test_every_feature_gives_plain_decodings_tokens(self, features, plain):
+        for name, ours in features.items():
+            assert (ours.token_ids, ours.text) == (
+                plain[name].token_ids,
+                plain[name].text,
+            )
+        assert features["stop string"].stop_reason
+
+    def test_requests_share_a_budget_unevenly(self, llm, plain):
+        names = ["greedy", "temperature", "top-k and top-p", "min-p", "stop string"]
+        verified = []
+        runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
+        settle = runner.speculator.trees.settle
+
+        def note(batch, *rest):
+            verified.append(batch.cu_num_logits.diff().tolist())
+            return settle(batch, *rest)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(runner.speculator.trees, "settle", note)
+            for name, ours in every_feature(llm, names).items():
+                assert ours.token_ids == plain[name].token_ids, name
+        assert any(max(rows) > min(rows) + 2 for rows in verified)
+
+    def test_metrics(self, llm):
+        chat(
+            llm,
+            ["Copy this exactly: zebra quilt ninety oak harbour velvet eleven fig."],
+            [{}],
+            30,
+        )
+        found = {
+            (
+                sample.name.removeprefix("vllm:burst_"),
+                *list(sample.labels.values())[2:],
+            ): sample.value
+            for metric in REGISTRY.collect()
+            for sample in metric.samples
+        }
+        accepted, drafted, verified = (
+            counter(llm, f"spec_decode_num_{kind}_tokens")
+            for kind in ("accepted", "draft", "verified")
+        )
+        own, looked_up = (
+            found["accepted_tokens_total", s] for s in ("draft", "lookup")
+        )
+        assert own > looked_up == accepted - own > 0
+        assert drafted == verified and 0 <= found["verify_budget",] <= 6
+        assert found["timed_steps_total",] > 3
+        assert all(found["step_seconds_total", part] > 0 for part in PARTS)
 
 
 class TestSampledDraftsAndBlockVerification:

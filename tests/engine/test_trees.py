@@ -132,7 +132,11 @@ def test_dflash_with_lookup(target, draft, plain):
 @pytest.mark.parametrize("ranks", [1 if ON_GPU else 2])
 def test_dflash2_without_lookup(target, tmp_path, plain, ranks, monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    spec = dflash(tiny.save_dflash2(tmp_path), 3, speculator_options=TREES)
+    spec = dflash(
+        tiny.save_dflash2(tmp_path),
+        3,
+        speculator_options=TREES | {"context_lookup": False},
+    )
     options = dict(SMALL, tensor_parallel_size=ranks, async_scheduling=False)
     with engine(target, spec, OUR_DFLASH2, **options) as llm:
         assert llm.collective_rpc("has_trees") == [True] * ranks

@@ -13,7 +13,14 @@ from triton.runtime import JITFunction, driver
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
 from tests.kernels.test_lookup import lookup_inputs
-from tests.kernels.test_tree import path_inputs, plan_inputs
+from tests.kernels.test_next_pass import pass_inputs
+from tests.kernels.test_tree import (
+    claims_of,
+    empty_ending,
+    empty_notes,
+    path_inputs,
+    plan_inputs,
+)
 from tests.kernels.test_tree_attention import attention_inputs
 from tests.kernels.test_walk import walk_inputs
 from vllm.model_executor.drafters.links import LinkKind
@@ -25,11 +32,14 @@ from vllm.model_executor.kernels.burst.head import Sketch
 from vllm.model_executor.kernels.burst.head import kernels as head
 from vllm.model_executor.kernels.burst.norm_rope import norm_rope_triton
 from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm_triton
-from vllm.v1.attention.backends.burst.tree import tree_attention_triton
+from vllm.v1.attention.backends.burst import shares
+from vllm.v1.attention.backends.burst.tree import Work, tree_attention_triton
 from vllm.v1.worker.gpu.spec_decode.burst.block_layout import lay_out_triton
 from vllm.v1.worker.gpu.spec_decode.burst.lookup.kernels import look_up
+from vllm.v1.worker.gpu.spec_decode.burst.next_pass import advance_triton
 from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
 from vllm.v1.worker.gpu.spec_decode.burst.recent_context import Bound, drop_pages_triton
+from vllm.v1.worker.gpu.spec_decode.burst.tree.allotment import allot_triton
 from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move_triton
 from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import follow_triton, spread_triton
 from vllm.v1.worker.gpu.spec_decode.burst.tree.planner import plan_triton
@@ -108,22 +118,30 @@ def compile_draft_kernels():
     cache_write_triton(*write_inputs(2, 0, 128, x.dtype, FP8, CPU), 1.0, None)
     table = torch.zeros(1, 8, dtype=torch.int32)
     drop_pages_triton([(table, 16)], table[0, :1], Bound(4096, 16))
-    look_up(*lookup_inputs([[1, 2, 1]], [[2] * 7], 15, CPU), 3, VOCAB)
+    look_up(*lookup_inputs([[1, 2, 1]], [[2] * 7], 15, CPU), 3, VOCAB, table[0].long())
+    advance_triton(*pass_inputs(CPU))
     compile_tree_kernels()
 
 
 def compile_tree_kernels():
     for dim, dtype, cache, window in [
         (128, torch.bfloat16, FP8, None),
+        (128, torch.bfloat16, torch.bfloat16, None),
         (256, torch.bfloat16, torch.bfloat16, 9),
         (64, torch.float32, torch.float32, None),
     ]:
         query, paged, trees = attention_inputs(dim, dtype, cache, CPU)
-        tree_attention_triton(query, paged, trees, 0.1, window, query)
-    plan_triton(*plan_inputs(0, 7, 15, 33, CPU))
+        shape = shares.Geometry.of(6, 2, dim, dtype.itemsize, CPU)
+        work = Work(shape, shares.Shares.allocate(shape, 256, CPU), 63)
+        tree_attention_triton(query, paged, trees, 0.1, window, query, work)
+    shares.share_out_triton(*paged[2:4], 63, shape, work.shares.table)
+    plan_triton(*plan_inputs(0, 7, 15, 63, CPU), empty_notes(CPU))
+    claims = claims_of(torch.zeros(2, 9), torch.ones(2), CPU)
+    allot_triton(claims, 1, paged.query_starts, paged.query_starts)
     rows, drawn, trees, paths = path_inputs(0, CPU)
     spread_triton(rows, rows.slots > 0, trees)
-    follow_triton(rows, drawn, trees, paths)
+    for ending in (None, empty_ending(rows)):
+        follow_triton(rows, drawn, trees, paths, rows.positions, ending)
     move_triton(Movable([paged.cache] * 2), rows.query_starts, rows.positions, paths)
 
 

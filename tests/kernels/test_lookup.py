@@ -5,9 +5,15 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE
 from vllm.v1.worker.gpu.spec_decode.burst.lookup import kernels, reference
-from vllm.v1.worker.gpu.spec_decode.burst.lookup.inputs import Disputes, Findings, Texts
+from vllm.v1.worker.gpu.spec_decode.burst.lookup.inputs import (
+    MOST_RECORD,
+    Disputes,
+    Findings,
+    Texts,
+)
 
 MOST, VOCAB = 2100, 100
+RUN = list(range(20, 29))  # Just long enough to take over, with the best record.
 paths = pytest.mark.parametrize(
     "path", [kernels, reference], ids=["kernel", "reference"]
 )
@@ -35,18 +41,14 @@ def lookup_inputs(texts, drafts, width, device=DEVICE):
 @pytest.mark.parametrize(
     ("text", "drafts", "expected"),
     [
-        ([1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4], [50, 51, 52], [5, 6, 7, 8, 9]),
-        ([4, 5, 6, 7, 8, 9, 4], [50, 51, 52], [50, 51, 52, 8, 9]),
-        ([4, 5, 6, 7, 8, 9, 4], [5, 6, 52], [5, 6, 7, 8, 9]),
-        ([1, 2, 3, 4, 60, 9, 3, 4, 70, 1, 2, 3, 4], [0] * 3, [60, 9, 3, 4, 70]),
-        ([1, 2, 3, 4, 60, 1, 2, 3, 4, 70, 1, 2, 3, 4], [0] * 3, [70, 1, 2, 3, 4]),
-        ([8, 9, 8, 9, 8, 9], [0] * 3, [8, 9, 8, 9, 8]),
-        ([1, 2, 3, 4, 999, -5, 1, 2, 3, 4], [7] * 3, [99, 0, 1, 2, 3]),
-        (
-            [*[0] * 1022, 1, 2, 3, 4, 5, 6, 7, *[0] * 1050, 1, 2, 3, 4],
-            [9] * 3,
-            [5, 6, 7, 0, 0],
-        ),
+        ([*RUN, 5, 6, 7, 8, 9, *RUN], [50, 51, 52], [5, 6, 7, 8, 9]),
+        ([*RUN[4:], 5, 6, 7, 8, 9, *RUN[4:]], [50, 51, 52], [50, 51, 52, 8, 9]),
+        ([*RUN[4:], 5, 6, 7, 8, 9, *RUN[4:]], [5, 6, 52], [5, 6, 7, 8, 9]),
+        ([*RUN, 60, 9, *RUN[-2:], 70, *RUN], [0] * 3, [60, 9, 27, 28, 70]),
+        ([*RUN, 60, *RUN, 70, *RUN], [0] * 3, [70, *RUN[:4]]),
+        ([8, 9] * 6, [0] * 3, [8, 9, 8, 9, 8]),
+        ([*RUN, 999, -5, *RUN], [7] * 3, [99, 0, *RUN[:3]]),
+        ([*[0] * 1020, *RUN, 5, 6, 7, *[0] * 1050, *RUN], [9] * 3, [5, 6, 7, 0, 0]),
         ([6], [50, 51, 52], [50, 51, 52, 6, 6]),
     ],
     ids=[
@@ -63,6 +65,7 @@ def lookup_inputs(texts, drafts, width, device=DEVICE):
 )
 def test_what_is_proposed(path, text, drafts, expected):
     inputs = lookup_inputs([text], [drafts], 5)
+    inputs[2].records.fill_(MOST_RECORD.value)
     path.look_up(*inputs, len(text), VOCAB)
     assert inputs[3].chain.tolist() == [expected]
 
@@ -93,6 +96,7 @@ def test_kernels_equal_reference(seed, length, extra):
         inputs[0].num_sampled.copy_(sampled)
         for ours, drawn in zip(inputs[2], state, strict=True):
             ours.copy_(drawn)
-        path.look_up(*inputs, 100, VOCAB)
-        results.append([part.tolist() for part in (*inputs[2], *inputs[3])])
+        credits = torch.zeros(3, dtype=torch.int64, device=DEVICE)
+        path.look_up(*inputs, 100, VOCAB, credits)
+        results.append([part.tolist() for part in (*inputs[2], *inputs[3], credits)])
     assert results[0] == results[1]

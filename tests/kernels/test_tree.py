@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE
 from tests.support.trees import lineage, random_trees
-from vllm.v1.worker.gpu.spec_decode.burst.tree import moves, paths, planner
+from vllm.v1.worker.gpu.spec_decode.burst.budget.odds import LEVELS
+from vllm.v1.worker.gpu.spec_decode.burst.tree import allotment, moves, paths, planner
 from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
 
 PLANNERS = [planner.plan_triton, planner.plan_reference]
@@ -28,6 +29,12 @@ def plan_inputs(seed, depth, count, nodes, device=DEVICE):
     )
 
 
+def empty_notes(device=DEVICE):
+    tally, credits = torch.zeros(LEVELS + 3, device=device).long().split(LEVELS)
+    counts = torch.zeros(3, LEVELS, dtype=torch.int32, device=device)
+    return planner.Notes(counts[:, 0] + 1, counts, tally, credits)
+
+
 def texts_of(inputs, request):
     *_, requests, trees, out = inputs
     parents, tokens = (
@@ -44,8 +51,12 @@ def texts_of(inputs, request):
 def test_planner_equals_reference(depth, count, nodes):
     results = []
     for run in PLANNERS:
-        run(*(inputs := plan_inputs(nodes, depth, count, nodes)))
-        results.append([part.tolist() for part in (*inputs[4], inputs[5])])
+        inputs, notes = plan_inputs(nodes, depth, count, nodes), empty_notes()
+        run(*inputs, notes)
+        results.append([part.tolist() for part in (*inputs[4], inputs[5], *notes)])
+        assert (
+            notes.tally.equal(notes.counts.sum(0)) and notes.tally[-1] == 3 * nodes - 3
+        )
         assert all(len(set(texts_of(inputs, r))) == nodes - 1 for r in (0, 1))
         assert set(inputs[5][2].tolist()) == {-7}
     assert results[0] == results[1]
@@ -56,7 +67,8 @@ def test_a_tree_holds_the_likeliest_prefixes_under_the_targets_noise():
     planner.plan_reference(*inputs)
     tokens, positions = candidates.tokens[1], torch.arange(39, 42, device=DEVICE)
     gumbels = noise.gumbel(requests.seeds[0], positions[:, None], tokens, False)
-    chances = (candidates.logits[1] / 0.7 + gumbels).softmax(1).tolist()
+    scores = candidates.logits[1] + planner.NOISE_SHARE.value * 0.7 * gumbels
+    chances = (planner.SHARPNESS.value * scores).softmax(1).tolist()
     everything = {(): 1.0}
     for depth, row in enumerate(tokens.tolist()):
         for text in [text for text in everything if len(text) == depth]:
@@ -116,3 +128,58 @@ def test_from_rows_to_trees_and_back(seed):
             assert (moved[kept] == rows.input_ids[kept, None]).all()
         results.append([part.tolist() for part in (*found, rows.input_ids)])
     assert results[0] == results[1]
+
+
+def empty_ending(rows):
+    """The second request is in the middle of its prefill."""
+    lengths = rows.query_starts.new_tensor([[50] * 4, [51, 0, 50, 0]])
+    counts = lengths.new_full((2, 4), -7)
+    return paths.Ending(*lengths, rows.positions.new_full((4, 12), -7), *counts)
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 10**6))
+def test_a_path_as_the_verdict(seed):
+    results = []
+    for kind in ("triton", "reference"):
+        rows, drawn, trees, found = path_inputs(seed)
+        paths.spread(rows, torch.tensor([False, True, False, False]).to(DEVICE), trees)
+        ending, credits = empty_ending(rows), rows.positions.new_full((4,), 0xAAA)
+        getattr(paths, f"follow_{kind}")(rows, drawn, trees, found, credits, ending)
+        path = found.nodes[0, : found.lengths[0]].long()
+        assert ending.tokens[0, : len(path)].equal(drawn[path].long())
+        assert (ending.tokens >= 0).sum(1).tolist() == ending.num_sampled.tolist()
+        assert (ending.num_sampled + ending.num_rejected).tolist() == [12, 0, 7, 12]
+        odd = sum(node % 2 << depth for depth, node in enumerate(path.tolist()))
+        assert credits[3] == odd + (len(path) > 1 and path[1] != 1)
+        results.append([x.tolist() for x in (*ending, *found, credits, rows.positions)])
+    assert results[0] == results[1]
+
+
+def claims_of(levels, limits, device=DEVICE):
+    """Slots run against the order of requests, each of which has one other row."""
+    counts = (levels[:, :, None] <= torch.arange(LEVELS)).sum(1).int().flip(0)
+    parts = (
+        torch.arange(len(limits)).flip(0),
+        limits.int(),
+        0 * limits.int() + 1,
+        counts,
+    )
+    return allotment.Claims(*(part.to(device) for part in parts))
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 10**6), st.sampled_from([2, 9, 150]), st.floats(0, 1))
+def test_the_likeliest_nodes_of_the_batch_are_verified(seed, requests, share):
+    torch.manual_seed(seed)
+    levels = torch.randint(LEVELS, (requests, 20)).sort().values
+    limits = torch.randint(21, (requests,))
+    drafts, results = int(share * limits.sum()), []
+    for run in (allotment.allot_triton, allotment.allot_reference):
+        starts = torch.zeros(2, requests + 1, dtype=torch.int32, device=DEVICE)
+        run(claims_of(levels, limits), drafts, *starts)
+        results.append(starts.tolist())
+    given = torch.tensor(results[0][1]).diff() - 1
+    offered, taken = (levels[torch.arange(20) < n[:, None]] for n in (limits, given))
+    assert taken.sort().values.equal(offered.sort().values[:drafts])
+    assert results[0] == results[1] and (given <= limits).all()

@@ -1,11 +1,15 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support import DEVICE, relative_error
 from tests.support.trees import lineage, random_trees
 from vllm.model_executor.kernels.burst.activations import FP8
+from vllm.v1.attention.backends.burst import shares
 from vllm.v1.attention.backends.burst.tree import (
     Paged,
+    Work,
     tree_attention_reference,
     tree_attention_triton,
 )
@@ -13,11 +17,11 @@ from vllm.v1.attention.backends.burst.tree import (
 NODES, PAGE = 63, 16
 # Rows, tokens and slot: trees, a cut one, a chain, a long prefill, one row, padding.
 REQUESTS = [
-    (63, 150, 2),
+    (63, 540, 2),
     (9, 9, 0),
     (20, 77, -1),
-    (70, 90, -1),
-    (1, 33, -1),
+    (70, 290, -1),
+    (1, 633, -1),
     (0, 0, -1),
 ]
 
@@ -25,17 +29,17 @@ REQUESTS = [
 def attention_inputs(dim, dtype, cache_dtype, device=DEVICE):
     torch.manual_seed(0)
     counts, lengths, slots = zip(*REQUESTS, strict=True)
-    cache = torch.randn(61, PAGE, 2, 2 * dim).to(device, cache_dtype).transpose(1, 2)
-    indices = torch.randperm(60).view(6, 10) + 1, torch.tensor([0, *counts]).cumsum(0)
+    cache = torch.randn(241, PAGE, 2, 2 * dim).to(device, cache_dtype).transpose(1, 2)
+    indices = torch.randperm(240).view(6, 40) + 1, torch.tensor([0, *counts]).cumsum(0)
     indices = (x.to(device, torch.int32) for x in (*indices, torch.tensor(lengths)))
     paged = Paged(cache, *indices, *torch.tensor([0.5, 1.5, 3], device=device))
     query = torch.randn(sum(counts), 8, dim).to(device, dtype)[:, :6]
     return query, paged, random_trees(slots, NODES, 0, device)
 
 
-def attend(run, query, paged, trees, window, dtype):
+def attend(run, query, paged, trees, window, dtype, work=None):
     out = torch.full(query.shape, torch.nan, dtype=dtype, device=DEVICE)
-    run(query, paged, trees, 0.2, window, out)
+    run(query, paged, trees, 0.2, window, out, work)
     return out
 
 
@@ -71,3 +75,32 @@ def test_a_node_sees_what_it_would_at_the_end_of_its_own_text(window):
         k, v = text[seen].repeat_interleave(3, 1).chunk(2, 2)
         weights = (0.2 * (k * query[node]).sum(2, True)).softmax(0)
         assert relative_error(out[node], (weights * v).sum(0)) < 1e-5
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_long_rows_and_split_contexts(window):
+    query, paged, trees = attention_inputs(16, torch.float32, torch.float32)
+    shape = shares.Geometry.of(6, 2, 16, 4, DEVICE)._replace(programs=64)
+    work = Work(shape, shares.Shares.allocate(shape, 6, DEVICE), 70)
+    shares.share_out(paged.query_starts, paged.seq_lens, 70, shape, work.shares.table)
+    assert work.shares.table[shares.FIRST_PART.value, -1] > 30
+    runs = tree_attention_reference, tree_attention_triton, tree_attention_triton
+    expected, ours, again = (
+        attend(run, query, paged, trees, window, query.dtype, work) for run in runs
+    )
+    assert relative_error(ours, expected) < 1e-5 and ours.equal(again)
+
+
+@given(st.lists(st.tuples(st.integers(0, 80), st.integers(0, 10**6)), min_size=1))
+def test_shares_fit_their_buffers_and_the_grid(requests):
+    counts, contexts = torch.tensor(requests, dtype=torch.int32, device=DEVICE).T
+    starts = torch.cat([counts[:1] * 0, counts.cumsum(0).int()])
+    lengths, shape = counts + contexts, shares.Geometry(2, 5, 64, 32, 264)
+    tables = [shares.Shares.allocate(shape, 64, DEVICE).table for _ in range(2)]
+    runs = shares.share_out_triton, shares.share_out_reference
+    for run, table in zip(runs, tables, strict=True):
+        run(starts[:64], lengths[:63], 63, shape, table)
+    assert tables[0].equal(tables[1])
+    programs, _, parts = tables[0][:, -1].tolist()
+    assert parts <= 2 * shape.programs
+    assert programs <= 2 * (starts[-1] * 5 // 64 + len(counts)) + shape.programs

@@ -13,15 +13,24 @@ from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.plugins.burst import interpreter
 from vllm.plugins.burst.sampler import BurstRejectionSampler
 from vllm.v1.attention.backends import flash_attn, triton_attn
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.sample.ops import topk_topp_sampler
-from vllm.v1.worker.gpu import model_runner
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils, speculator_config
+from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import (
+    AutoRegressiveSpeculator,
+)
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
+    TargetDependentARSpeculator,
+)
 from vllm.v1.worker.gpu_worker import Worker
 
 
@@ -36,9 +45,29 @@ def parameters(function):
         (RejectionSampler, "= self._verify("),
         (Sampler, "may_mask = self.sampling_states.masks_logits("),
         (Scheduler, "= self.make_spec_decoding_stats("),
+        (Scheduler, "self._update_after_schedule(scheduler_output)"),
+        (AsyncScheduler, "[-1] * scheduler_output.num_spec_tokens_to_schedule"),
+        (model_runner, "= self.gather_batch_req_state("),
+        (model_runner, "adaptive_verification.compact_batch("),
+        (model_runner, "adaptive_verification.reallocate_drafts(req_ids, idx_mapping)"),
+        (model_runner, "self.structured_outputs_worker = StructuredOutputsWorker("),
+        (cudagraph_utils, "descs = self._capture_descs[mode]"),
+        (cudagraph_utils, "self._candidates.get((num_tokens, effective_loras), [])"),
+        (cudagraph_utils, "(uniform_token_count, effective_loras, num_ubatches), []"),
+        (cudagraph_utils, "**model_state.prepare_dummy_inputs("),
+        (StructuredOutputManager, "= self.vllm_config.num_speculative_tokens"),
+        (PrometheusStatLogger, "_gauge_cls = Gauge\n    _counter_cls = Counter"),
         (Worker, "self._init_workspace_and_model_runner()"),
         (Worker, "self._maybe_get_memory_pool_context("),
         (speculator_config, "_CONFIG_BY_TARGET_MODEL_TYPE.get("),
+        (AutoRegressiveSpeculator, "self._fused_multi_step_decode\n"),
+        (AutoRegressiveSpeculator, "self._prepare_decode_inputs("),
+        (AutoRegressiveSpeculator, "self._decode("),
+        (TargetDependentARSpeculator, "self._prefill("),
+        (TargetDependentARSpeculator, "self._copy_request_inputs("),
+        (TargetDependentARSpeculator, "def _run_model("),
+        (DraftModelSpeculator, "def _update_draft_decode_metadata("),
+        (DraftModelSpeculator, "def _prepare_eplb_forward("),
         (DSparkSpeculator, "self._sample_sequential(num_reqs, head_hidden)"),
         (DSparkSpeculator, "self._try_enable_sharded_sequential_sampling()"),
         (DraftModelSpeculator, "def _maybe_predict_acceptance("),

@@ -9,6 +9,7 @@ from tests.support import DEVICE
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
 OURS = ["BlockSpeculator", "BurstRejectionSampler", "DFlashDrafter"]
 STOCK = ["DFlashSpeculator", "RejectionSampler", "StockDFlashModel"]
@@ -21,7 +22,7 @@ ON_GPU = DEVICE.type == "cuda"
 # FlashAttention has no fp32, so exact comparisons run on the CPU.
 DTYPE = "float16" if ON_GPU else "float32"
 # What makes drafts comparable with an oracle's. Without a GPU these are the defaults.
-EXACT = dict(draft_weights="original", draft_head="full")
+EXACT = DRAFT_CHAINS | dict(draft_weights="original", draft_head="full")
 
 
 def dflash(draft, drafts=7, **options):

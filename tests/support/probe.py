@@ -48,10 +48,10 @@ class Probe:
         """Of the batch's first request: its text's length, and the draft's logits."""
         trees, self.candidates = self.model_runner.speculator.trees, []
 
-        def plan(found, matches, requests, out):
+        def plan(found, matches, requests, *rest):
             length = int(requests.lengths[requests.slots[0]])
             self.candidates.append((length, trees.candidates.logits[0].cpu().clone()))
-            type(trees).plan(trees, found, matches, requests, out)
+            type(trees).plan(trees, found, matches, requests, *rest)
 
         trees.plan = plan
 
@@ -111,7 +111,8 @@ class Probe:
             if shortlists:
                 logits.append(spread(shortlists.pop(), speculator))
             rows = None
-            if logits:  # MTP has one entry for each depth, and the others one in all.
+            # MTP has an entry for each depth that ran outside a graph.
+            if sum(map(len, logits)) == tokens.numel():
                 rows = torch.stack(logits, 1).cpu().view(*tokens.shape, -1)
             kept = getattr(speculator.draft_logits, "proposals", ())
             ends, rejected = batch.query_start_loc[1:], args[5]

@@ -13,6 +13,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.prompt_file import Prompt
 from vllm.plugins.burst import is_enabled
 from vllm.plugins.burst.config import BurstConfig, reason_for_stock
+from vllm.plugins.burst.defaults import our_options
 
 
 def speculation_of(arguments: EngineArgs) -> dict[str, Any]:
@@ -44,6 +45,12 @@ def why_stock(config: VllmConfig) -> str | None:
     if not isinstance(config.speculative_config.speculator_config, BurstConfig):
         return "vllm-burst does not have this drafter, or VLLM_PLUGINS leaves it out"
     return reason_for_stock(config)
+
+
+def draft_depth(config: VllmConfig) -> int:
+    """The user's K. Under a budget the base's is the most drafts of a request."""
+    options = our_options(config)
+    return (options and options.draft_depth) or config.num_speculative_tokens
 
 
 @contextmanager

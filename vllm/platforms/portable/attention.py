@@ -48,12 +48,17 @@ class Sequences(list[Sequence]):
         super().__init__(sequences)
         self.block_table, self.seq_lens = batch.block_table_tensor, batch.seq_lens
         self.query_start_loc = batch.query_start_loc
-        self.max_query_len = batch.max_query_len
+        self.max_query_len, self.batch = batch.max_query_len, batch
 
 
 class PortableAttentionBuilder(AttentionMetadataBuilder[list[Sequence]]):
+    supports_draft_decode_metadata_update = True
+
     def __init__(self, *args: Any, **kwargs: Any):
         super().__init__(*args, **kwargs)
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        metadata[:] = self.build(0, metadata.batch)
 
     def build(
         self,

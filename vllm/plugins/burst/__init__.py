@@ -59,7 +59,7 @@ def register() -> None:
         return
 
     from vllm import ModelRegistry, envs
-    from vllm.plugins.burst import collapse, preflight
+    from vllm.plugins.burst import collapse, defaults, metrics, preflight, scheduler
     from vllm.v1.worker.gpu.spec_decode import speculator_config
 
     is_enabled()  # Refuse a bad value at start-up.
@@ -72,8 +72,8 @@ def register() -> None:
             method, {}
         )
         by_target.update(dict.fromkeys(model_types, f"{__name__}.config.{config}"))
-    preflight.install()
-    collapse.install()
+    for hooks in (defaults, preflight, collapse, scheduler, metrics):
+        hooks.install()
 
 
 def choose_platform() -> str | None:

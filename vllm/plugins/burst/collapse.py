@@ -32,14 +32,18 @@ class CollapseWatch:
                 self._warn()
             self.steps = self.hits = 0
 
+    def discount(self, steps: int) -> None:
+        """Steps whose first accepted token was not the draft's own best guess."""
+        self.hits -= steps
+
     def _warn(self) -> None:
         self.watching, spec = False, self.spec
         pair = [spec.target_model_config.model, spec.draft_model_config.model]
         logger.warning(
-            "Only %d of the last %d steps accepted a draft, so speculation is slowing "
-            "this engine down. Its output is still right. Unless the requests sample "
+            "Only %d of the last %d steps accepted the draft's first guess, so it is "
+            "not paying its way. The output is still right. Unless the requests sample "
             "at a very high temperature, find out why with: vllm-burst doctor %s",
-            self.hits,
+            max(self.hits, 0),
             WINDOW,
             shlex.join(pair),
         )

@@ -28,6 +28,8 @@ logger = init_logger(__name__)
 
 PACKAGE = "vllm.v1.worker.gpu.spec_decode.burst"
 BUDGET_NEEDS = "verify_budget needs {}."
+# The lookup reads longer texts from host memory, where the base keeps them.
+LONGEST_DENSE_HISTORY = 32_768
 
 
 class BurstConfig(SpeculatorConfig):
@@ -53,12 +55,12 @@ class BurstConfig(SpeculatorConfig):
                 raise ValueError(f'{name} needs draft_sample_method "greedy".')
         if options.token_trees and spec.num_speculative_tokens > MOST_DRAFTS:
             raise ValueError(f"A token tree has at most {MOST_DRAFTS} drafts.")
-        if options.verify_budget and not issubclass(cls, DFlashSpeculatorConfig):
-            raise ValueError(BUDGET_NEEDS.format("a block draft of its own"))
 
     @property
     def prefer_dense_token_history(self) -> bool:  # type: ignore[override]
-        return is_enabled() and Options.of(self.spec_config).context_lookup
+        spec = self.spec_config
+        is_short = spec.target_model_config.max_model_len <= LONGEST_DENSE_HISTORY
+        return is_enabled() and is_short and Options.of(spec).context_lookup
 
     @property
     def speculator_class(self) -> str | None:  # type: ignore[override]
@@ -108,39 +110,14 @@ class BurstDFlashConfig(BurstConfig, DFlashSpeculatorConfig):  # type: ignore[mi
                 target.get_vocab_size(),
             )
         # The other rules have settings of their own that depend on K.
-        if spec.rejection_sample_method in ("standard", "block"):
+        has_rule = spec.rejection_sample_method in ("standard", "block")
+        if has_rule and not Options.of(spec).draft_depth:
             cls._limit_to_trained_block(spec)
-        cls._widen_to_budget(spec, draft)
 
     @property
     def num_query_tokens(self) -> int:
         depth = Options.of(self.spec_config).draft_depth or self.num_speculative_tokens
         return super().num_query_tokens - self.num_speculative_tokens + depth
-
-    @classmethod
-    def _widen_to_budget(
-        cls, spec: "SpeculativeConfig", draft: DraftDescription | None
-    ) -> None:
-        options = Options.of(spec)
-        if (budget := options.verify_budget) is None:
-            return
-        depth = options.draft_depth or spec.num_speculative_tokens
-        has_rule = spec.rejection_sample_method in ("standard", "block")
-        needs = {
-            "a block draft of its own": draft is not None,
-            "context_lookup or token_trees to fill it": options.context_lookup
-            or options.token_trees,
-            f"to be at least num_speculative_tokens, {depth}": budget >= depth,
-            'rejection_sample_method "standard" or "block"': has_rule,
-            "enable_adaptive_verification off": not spec.enable_adaptive_verification,
-        }
-        if lacking := next((need for need, met in needs.items() if not met), None):
-            raise ValueError(BUDGET_NEEDS.format(lacking))
-        spec.speculator_options = {
-            **(spec.speculator_options or {}),
-            "draft_depth": depth,
-        }
-        spec.num_speculative_tokens = budget
 
     @classmethod
     def _limit_to_trained_block(cls, spec: "SpeculativeConfig") -> None:
@@ -186,7 +163,7 @@ class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ign
 
 class BurstMTPConfig(BurstConfig, MTPSpeculatorConfig):  # type: ignore[misc]
     label = "MTP"
-    own_speculator = f"{PACKAGE}.mtp.BurstMTPSpeculator"
+    own_speculator = "vllm.plugins.burst.mtp_loop.LoopedMTPSpeculator"
 
     @classmethod
     def specialize(cls, spec: "SpeculativeConfig") -> type[SpeculatorConfig]:

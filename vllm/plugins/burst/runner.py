@@ -8,12 +8,21 @@ import torch
 
 from vllm.config import SpeculativeConfig, VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
-from vllm.plugins.burst import is_enabled, timing, trees
+from vllm.plugins.burst import (
+    grammars,
+    graphs,
+    is_enabled,
+    reports,
+    timing,
+    trees,
+    trimming,
+)
 from vllm.plugins.burst.config import BurstConfig, reason_for_stock
 from vllm.plugins.burst.sampler import BurstRejectionSampler
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.burst.budget import Menu
 from vllm.v1.worker.gpu.spec_decode.burst.options import Options
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
@@ -33,9 +42,7 @@ class SpeculatorChoice(BaseSpeculator):
         assert isinstance(method, BurstConfig) and method.stock_speculator
         options = Options.of(vllm_config.speculative_config)
         if reason := reason_for_stock(vllm_config):
-            if (
-                options.draft_depth
-            ):  # Stock would take the budget for the draft's depth.
+            if options.draft_depth:  # Stock would take the budget for the depth.
                 raise ValueError(f"verify_budget does not work with {reason}.")
             logger.warning_once(
                 "vllm-burst is inactive: stock vLLM serves %s with %s.",
@@ -46,8 +53,7 @@ class SpeculatorChoice(BaseSpeculator):
         # The runner has no hook for this class. Rebinding the name leaves
         # `worker_cls` and `worker_extension_cls` free for the user.
         vars(model_runner)["RejectionSampler"] = build_rejection_sampler
-        if options.time_steps or options.token_trees:
-            _reach_runners()
+        _reach_runners()
         return resolve_obj_by_qualname(method.own_speculator)(vllm_config, device)
 
 
@@ -60,13 +66,25 @@ def _reach_runners() -> None:
     def load_model(runner: Any, *args: Any, **named: Any) -> None:
         load(runner, *args, **named)
         if isinstance(runner.rejection_sampler, BurstRejectionSampler):
-            options = Options.of(runner.speculative_config)
-            if options.token_trees:
-                trees.attach(runner)
-            if options.time_steps:
-                timing.attach(runner)
+            _attach(runner, Options.of(runner.speculative_config))
 
     model_runner.GPUModelRunner.load_model = load_model  # type: ignore[assignment, method-assign]
+
+
+def _attach(runner: Any, options: Options) -> None:
+    if options.token_trees:
+        trees.attach(runner)
+    if is_auto := options.verify_budget == "auto":
+        menu = Menu.of(runner.vllm_config, runner.speculator.trees is not None)
+        graphs.attach(runner, menu)
+        grammars.limit_in_runner(runner, menu.depth)
+        if menu.has_trees:
+            trimming.attach(runner, menu)
+        logger.info_once("Each step verifies 0 to %d drafts a request.", menu.most)
+    if options.time_steps:
+        timing.attach(runner)
+    if is_auto or options.context_lookup or options.token_trees or options.time_steps:
+        reports.attach(runner)
 
 
 def build_rejection_sampler(
@@ -86,7 +104,7 @@ def build_rejection_sampler(
         "%s. Set VLLM_BURST=0 for stock.",
         version("vllm-burst"),
         method.label,
-        spec.num_speculative_tokens,
+        Options.of(spec).draft_depth or spec.num_speculative_tokens,
         spec.draft_sample_method,
         spec.rejection_sample_method,
         "Triton kernels" if device.type == "cuda" else "PyTorch path",

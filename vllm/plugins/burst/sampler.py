@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejec
 from vllm.v1.worker.gpu.metrics.logits import get_num_nans
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.burst.ledger import Ledger, Report
 from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
 from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
 from vllm.v1.worker.gpu.spec_decode.burst.tree import TokenTrees
@@ -29,6 +30,9 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import (
     get_max_chunk_logits,
 )
 
+# With trees a request may have many rows, and the verifier's scratch has room for all.
+REQUESTS_A_CALL = 64
+
 
 class BurstRejectionSampler(RejectionSampler):
     """Verifies raw logits. Only requests with a processor take the base's fp32 copy."""
@@ -37,6 +41,8 @@ class BurstRejectionSampler(RejectionSampler):
         super().__init__(sampler, spec, device)
         self.timer: StepTimer | None = None
         self.trees: TokenTrees | None = None
+        self.ledger: Ledger | None = None
+        self.report: Report | None = None
         self.rule = Rule(
             num_drafts=self.num_speculative_steps,
             block=self.use_block_verification,
@@ -63,9 +69,65 @@ class BurstRejectionSampler(RejectionSampler):
     ) -> SamplerOutput:
         if self.timer:
             self.timer.begin("verify")
-        if self.trees:
-            drawn = self._draw_after_each(logits, input_batch)
-            input_batch = self.trees.follow(input_batch, logits, drawn)
+        judge = self._judge_trees if self.trees else self._judge_chains
+        output = judge(logits, input_batch, draft_logits)
+        if self.ledger:
+            slots = input_batch.idx_mapping_np
+            self.report = self.ledger.report(self.trees is not None, slots)
+        return output
+
+    def take_trees(self, trees: TokenTrees, dtype: torch.dtype) -> None:
+        self.trees, states = trees, self.sampler.sampling_states
+        if (device := trees.is_chain.device).type != "cuda":
+            return
+        # One request with no rows compiles the draws of every kind.
+        ints = torch.zeros(2, dtype=torch.int32, device=device)
+        batch = Batch(ints, ints[:1].long(), ints, ints.long(), ints.long())
+        logits = torch.zeros(1, states.vocab_size, dtype=dtype, device=device)
+        for index in range(3):
+            self._draw(logits, batch, Kinds(index == 0, index == 1, index == 2))
+
+    def paths_suffice(self, slots: np.ndarray, has_grammar: bool) -> bool:
+        """Whether all requests have trees, and want nothing but their tokens."""
+        sampler = self.sampler
+        return not (
+            has_grammar
+            or sampler.return_sampling_mask
+            or sampler.compute_nans
+            or sampler.may_mask_logits[slots].any()
+            or sampler.get_logprobs_dims(slots)
+        )
+
+    def _judge_trees(
+        self,
+        logits: torch.Tensor,
+        batch: InputBatch,
+        draft_logits: DraftLogitsCache | None,
+    ) -> SamplerOutput:
+        assert self.trees is not None
+        drawn = self._draw_after_each(logits, batch)
+        if not self.paths_suffice(
+            batch.idx_mapping_np, batch.has_structured_output_reqs
+        ):
+            chains = self.trees.follow(batch, logits, drawn)
+            return self._judge_chains(logits, chains, draft_logits)
+        verdict = self.trees.settle(
+            batch, drawn, self.sampler.req_states.prefill_len.gpu
+        )
+        return SamplerOutput(
+            sampled_token_ids=verdict.tokens,
+            logprobs_tensors=None,
+            num_nans=None,
+            num_sampled=verdict.num_sampled,
+            num_rejected=verdict.num_rejected,
+        )
+
+    def _judge_chains(
+        self,
+        logits: torch.Tensor,
+        input_batch: InputBatch,
+        draft_logits: DraftLogitsCache | None,
+    ) -> SamplerOutput:
         sampler, slots = self.sampler, input_batch.idx_mapping_np
         logprobs_dims = sampler.get_logprobs_dims(slots)
         has_processor = sampler.may_mask_logits[slots]
@@ -122,10 +184,14 @@ class BurstRejectionSampler(RejectionSampler):
             batch.logits_indices,
         )
         kinds = Kinds.of(states, batch.idx_mapping_np, logits.shape[1], False)
-        rule = Rule(1, fp64=self.rule.fp64)
-        return verify(logits, alone, Settings.of(states), None, rule, kinds).tokens[
-            :, 0
-        ]
+        return self._draw(logits, alone, kinds)
+
+    def _draw(self, logits: torch.Tensor, rows: Batch, kinds: Kinds) -> torch.Tensor:
+        settings, rule = (
+            Settings.of(self.sampler.sampling_states),
+            Rule(1, fp64=self.rule.fp64),
+        )
+        return verify(logits, rows, settings, None, rule, kinds).tokens[:, 0]
 
     def _can_split(self, has_processor: np.ndarray, vocab_size: int) -> bool:
         """Whether the requests with processors can form one smaller batch."""
@@ -144,6 +210,15 @@ class BurstRejectionSampler(RejectionSampler):
         processed: bool,
     ) -> Verdict:
         assert draft_logits is None or isinstance(draft_logits, ProposalCache)
+        if self.trees and len(slots) > REQUESTS_A_CALL:
+            parts = [
+                self._run(
+                    logits, batch.part(some), slots[some], draft_logits, processed
+                )
+                for first in range(0, len(slots), REQUESTS_A_CALL)
+                for some in [slice(first, min(first + REQUESTS_A_CALL, len(slots)))]
+            ]
+            return Verdict(*map(torch.cat, zip(*parts, strict=True)))
         states = self.sampler.sampling_states
         return verify(
             logits,

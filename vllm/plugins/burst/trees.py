@@ -13,10 +13,15 @@ from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionType
-from vllm.v1.attention.backends.burst.tree import Paged, Trees, tree_attention
+from vllm.v1.attention.backends.burst.shares import Geometry, Shares, share_out
+from vllm.v1.attention.backends.burst.tree import Paged, Work, tree_attention
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.spec_decode.burst.speculator import BlockSpeculator
 from vllm.v1.worker.gpu.spec_decode.burst.tree import TokenTrees
+
+# Beside trees, a prefill this short takes our kernel too, which saves a launch a layer.
+SHORT_PREFILL = 512
 
 logger = init_logger(__name__)
 
@@ -61,32 +66,74 @@ def reason_for_chains(runner: Any, layers: Mapping[str, Any]) -> str | None:
     return next((name for name, found in present.items() if found), None)
 
 
-def _attend_to_trees(layer: Attention, trees: Trees) -> None:
-    """This runs inside the base's attention op, which is never compiled."""
-    stock: Any = layer.impl.forward
+class TreeAttention:
+    """Takes over the attention of the target's layers, in the steps that need it."""
 
-    @wraps(stock)
-    def forward(*args: Any, output: torch.Tensor, **named: Any) -> torch.Tensor:
-        _, query, _, _, cache, batch = args
-        if batch is None or batch.max_query_len == 1:
-            return stock(*args, output=output, **named)
-        if batch.max_query_len > trees.depths.shape[1]:
-            stock(*args, output=output, **named)
-        else:
-            output.zero_()  # For the padding, which is in no request.
-        paged = Paged(
-            cache.view(FP8) if cache.itemsize == 1 else cache,
-            batch.block_table,
-            batch.query_start_loc,
-            batch.seq_lens,
-            *cache_scales(layer),
-        )
-        tree_attention(
-            query, paged, trees, layer.impl.scale, layer.sliding_window, output
-        )
-        return output
+    def __init__(self, runner: Any, trees: TokenTrees):
+        self.trees, self.nodes = trees, trees.trees.depths.shape[1]
+        self.is_needed, self.works = False, dict[Geometry, Work]()
+        for layer in trees.layers.values():
+            sizes = layer.num_heads, layer.num_kv_heads, layer.head_size
+            shape = Geometry.of(*sizes, runner.dtype.itemsize, runner.device)
+            if shape not in self.works:
+                shares = Shares.allocate(shape, runner.max_num_reqs, runner.device)
+                self.works[shape] = Work(shape, shares, self.nodes)
+            self._take_over(layer, shape)
 
-    vars(layer.impl)["forward"] = forward
+    def prepare(self, batch: InputBatch) -> None:
+        """A prefill with no drafts beside it is the base's alone."""
+        self.is_needed = bool(
+            batch.num_draft_tokens
+            or batch.decode_graph_eligible
+            or not batch.has_prefill
+        )
+        if not self.is_needed:
+            return
+        self.trees.spread(batch)
+        longest = int(batch.num_scheduled_tokens.max())
+        self._serve_up_to(SHORT_PREFILL if longest <= SHORT_PREFILL else self.nodes)
+        starts = batch.query_start_loc[: batch.num_reqs + 1]
+        for shape, shares, most_rows in self.works.values():
+            share_out(
+                starts, batch.seq_lens[: batch.num_reqs], most_rows, shape, shares.table
+            )
+
+    def prepare_capture(self) -> None:
+        self.is_needed = True
+        self._serve_up_to(self.nodes)
+        self.trees.trees.slots.fill_(-1)
+        for work in self.works.values():
+            work.shares.table.zero_()
+
+    def _serve_up_to(self, rows: int) -> None:
+        self.works = {
+            s: work._replace(most_rows=rows) for s, work in self.works.items()
+        }
+
+    def _take_over(self, layer: Attention, shape: Geometry) -> None:
+        """This runs inside the base's attention op, which is never compiled."""
+        stock: Any = layer.impl.forward
+
+        @wraps(stock)
+        def forward(*args: Any, output: torch.Tensor, **named: Any) -> torch.Tensor:
+            _, query, _, _, cache, batch = args
+            if not self.is_needed or batch is None or batch.max_query_len == 1:
+                return stock(*args, output=output, **named)
+            work = self.works[shape]
+            if batch.max_query_len > work.most_rows:
+                stock(*args, output=output, **named)
+            paged = Paged(
+                cache.view(FP8) if cache.itemsize == 1 else cache,
+                batch.block_table,
+                batch.query_start_loc,
+                batch.seq_lens,
+                *cache_scales(layer),
+            )
+            scale, window = layer.impl.scale, layer.sliding_window
+            tree_attention(query, paged, self.trees.trees, scale, window, output, work)
+            return output
+
+        vars(layer.impl)["forward"] = forward
 
 
 def attach(runner: Any) -> None:
@@ -108,17 +155,26 @@ def attach(runner: Any) -> None:
         speculator.num_verified,
         speculator.num_speculative_steps,
         runner.device,
+        speculator.ledger,
     )
-    speculator.trees = runner.rejection_sampler.trees = trees
-    for layer in layers.values():
-        _attend_to_trees(layer, trees.trees)
-    prepare = runner.model_state.prepare_inputs
+    speculator.trees, attention = trees, TreeAttention(runner, trees)
+    runner.rejection_sampler.take_trees(trees, runner.model_config.head_dtype)
+    state = runner.model_state
+    prepare, prepare_dummy = state.prepare_inputs, state.prepare_dummy_inputs
 
     # By now the cache slots have been worked out from the positions of a chain.
     @wraps(prepare)
-    def prepare_inputs(batch: Any, *args: Any) -> Any:
-        trees.spread(batch)
+    def prepare_inputs(batch: InputBatch, *args: Any) -> Any:
+        attention.prepare(batch)
         return prepare(batch, *args)
 
-    runner.model_state.prepare_inputs = prepare_inputs
-    logger.info_once("Drafts are trees of %d tokens.", speculator.num_verified)
+    @wraps(prepare_dummy)
+    def prepare_dummy_inputs(*args: Any) -> Any:
+        attention.prepare_capture()
+        return prepare_dummy(*args)
+
+    state.prepare_inputs, state.prepare_dummy_inputs = (
+        prepare_inputs,
+        prepare_dummy_inputs,
+    )
+    logger.info_once("Drafts are trees of up to %d tokens.", speculator.num_verified)

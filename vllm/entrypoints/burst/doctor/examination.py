@@ -18,6 +18,7 @@ from vllm.entrypoints.burst.prompt_file import Prompt
 from vllm.model_executor.drafters.description import WrongTarget
 from vllm.plugins.burst.config import BurstConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
 # These make the engine accept other drafts than those that are right.
 IGNORED = (
@@ -28,9 +29,7 @@ IGNORED = (
     "num_speculative_tokens_per_batch_size",
 )
 # And these make it draft other tokens than the reference, by design.
-DRAFT_ALONE = dict(
-    context_lookup=False, token_trees=False, verify_budget=None, draft_context=None
-)
+DRAFT_ALONE = DRAFT_CHAINS | {"draft_context": None}
 DEFAULT_DEPTH = 7  # Lowered to a shorter trained block, like any other K.
 LEAST_STEPS = 8
 

@@ -69,7 +69,7 @@ class Engine:
             if spec:
                 self.why_stock = engines.why_stock(config)
                 name = STOCK if self.why_stock else OURS
-                spec = spec | {"num_speculative_tokens": config.num_speculative_tokens}
+                spec = spec | {"num_speculative_tokens": engines.draft_depth(config)}
         self.setup = Setup(name, arguments.model, spec)
 
     @contextmanager

@@ -21,6 +21,7 @@ COLUMNS = (
     ("Later token ms", "latency_ms later_token p50", ".1f"),
     ("Tokens a step", "acceptance tokens_a_step", ".2f"),
 )
+MOST_POSITIONS = 16  # Under a budget, results.json has up to 62.
 NO_CATEGORIES = (
     "For acceptance by category, start the server with "
     "--per-request-spec-decode-metrics summary."
@@ -51,7 +52,7 @@ def _main_table(runs: Sequence[Json]) -> str:
 
 def _positions(runs: Sequence[Json]) -> str:
     shares = [run["acceptance"]["by_position"] for run in runs]
-    places = range(max(map(len, shares)))
+    places = range(min(max(map(len, shares)), MOST_POSITIONS))
     rows = [["Accepted by position", "At a time", *(str(n + 1) for n in places)]]
     for run, own in zip(runs, shares, strict=True):
         cells = (f"{own[n]:.0%}" if n < len(own) else "" for n in places)
@@ -60,7 +61,7 @@ def _positions(runs: Sequence[Json]) -> str:
 
 
 def _categories(runs: Sequence[Json], names: Sequence[str]) -> str:
-    """At the first concurrency alone, since load hardly changes acceptance."""
+    """At the first concurrency alone, where the budget is the largest."""
     if len(names) < 2:
         return ""
     if runs[0]["engine"] == SERVER and not runs[0]["acceptance_by_category"]:

@@ -1,6 +1,6 @@
 """Paged attention in which a request's last rows are a tree, and see their ancestors.
 
-It serves every request with no more rows than a tree has, and leaves the others alone.
+Rows that are no tree are causal. Requests with too many are left alone.
 """
 
 from itertools import pairwise
@@ -8,9 +8,18 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst.overlap import await_inputs, overlap_options
 from vllm.triton_utils import tl, triton
+from vllm.v1.attention.backends.burst.shares import (
+    END,
+    FIRST_PART,
+    SPAN,
+    Geometry,
+    Shares,
+    share_out,
+)
 
-QUERIES = 64
+LOG2_E = 1.4426950408889634
 
 
 class Trees(NamedTuple):
@@ -33,12 +42,45 @@ class Paged(NamedTuple):
     v_scale: torch.Tensor
 
 
+class Work(NamedTuple):
+    """What `share_out` gave for this step, some launches ago."""
+
+    shape: Geometry
+    shares: Shares
+    most_rows: int
+
+
 @triton.jit
 def _factor(ptr: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
     factor = tl.full([], 1.0, tl.float32)
     if ptr.dtype.element_ty.primitive_bitwidth == 8:
         factor = tl.load(scale_ptr)
     return factor
+
+
+@triton.jit
+def _join(
+    shares: Shares,
+    first: tl.tensor,
+    step: tl.tensor,
+    spans: tl.tensor,
+    real: tl.tensor,  # [QUERIES]
+    QUERIES: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """Always in the same order, so the result does not depend on which came last."""
+    top, mass = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    total = tl.zeros([QUERIES, LANES], tl.float32)
+    for span in range(spans):
+        at = (first + span * step) * QUERIES + tl.arange(0, QUERIES)
+        theirs = tl.load(shares.masses + at, real, 0.0, cache_modifier=".cg")
+        places = shares.parts + at[:, None] * LANES + tl.arange(0, LANES)[None, :]
+        part = tl.load(places, real[:, None], 0.0, cache_modifier=".cg")
+        new_top = tl.maximum(top, theirs)
+        weight, fading = tl.exp2(theirs - new_top), tl.exp2(top - new_top)
+        total = total * fading[:, None] + part * weight[:, None]
+        mass, top = mass * fading + weight, new_top
+    return total / mass[:, None]
 
 
 @triton.jit
@@ -51,82 +93,108 @@ def _tree_attention_kernel(
     entry_stride: tl.tensor,
     table_stride: tl.tensor,
     trees: Trees,
+    shares: Shares,
     out_ptr: tl.tensor,  # out [tokens, heads, DIM]
     out_stride: tl.tensor,
-    scale: tl.tensor,
+    scale: tl.tensor,  # for powers of two
     WINDOW: tl.constexpr,
     NODES: tl.constexpr,
-    GROUP: tl.constexpr,  # query heads of one KV head
+    REQUESTS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
     LANES: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    request, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    start = tl.load(paged.query_starts + request).to(tl.int64)
-    count = (tl.load(paged.query_starts + request + 1) - start).to(tl.int32)
-    length = tl.load(paged.seq_lens + request)
-    if (count > NODES) | (tl.program_id(2) * QUERIES >= count * GROUP):
+    ends = tl.load(shares.table + END * REQUESTS + tl.arange(0, REQUESTS))
+    request = tl.sum((ends <= tl.program_id(0)).to(tl.int32))
+    if request == REQUESTS:
+        await_inputs(OVERLAP)
         return
-    query, channel = (
-        tl.program_id(2) * QUERIES + tl.arange(0, QUERIES),
-        tl.arange(0, LANES),
-    )
-    node = tl.minimum(query // GROUP, count - 1)
-    slot, root = tl.load(trees.slots + request).to(tl.int64), length - count
-    is_tree = slot >= 0
-    dtype: tl.constexpr = out_ptr.dtype.element_ty
-    depth = tl.where(
-        is_tree, tl.load(trees.depths + slot * NODES + node, is_tree, 0), node
-    )
-    chain = (tl.full([QUERIES], 2, tl.int64) << node.to(tl.int64)) - 1
-    seen = tl.load(trees.ancestors + slot * NODES + node, is_tree, 0)
-    seen = tl.where(is_tree, seen, chain)
-    within = (kv_head * GROUP + query % GROUP)[:, None] * DIM + channel[None, :]
-    rows = (start + node)[:, None]
-    q = tl.load(q_ptr + rows * q_stride + within, channel[None, :] < DIM, 0.0).to(dtype)
-    scale *= _factor(q_ptr, paged.q_scale) * _factor(paged.cache, paged.k_scale)
+    own = shares.table + request
+    index = tl.program_id(0) - tl.load(own + END * REQUESTS - 1, request > 0, 0)
+    span, part = tl.load(own + SPAN * REQUESTS), tl.load(own + FIRST_PART * REQUESTS)
+    start = tl.load(paged.query_starts + request)
+    count = tl.load(paged.query_starts + request + 1) - start
+    root = tl.load(paged.seq_lens + request) - count
+    slot = tl.load(trees.slots + request).to(tl.int64)
 
-    top = tl.full([QUERIES], -1e30, tl.float32)
-    mass, total = (
-        tl.zeros([QUERIES], tl.float32),
-        tl.zeros([QUERIES, LANES], tl.float32),
-    )
-    first = 0
+    tiles = tl.cdiv(count * GROUP, QUERIES)
+    tile, kv_head = index % tiles, index // tiles % KV_HEADS
+    query, channel = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, LANES)
+    node, real = tl.minimum(query // GROUP, count - 1), query < count * GROUP
+    lowest = 0
     if WINDOW is not None:  # Earlier pages may have been given away.
-        first = tl.maximum(root - WINDOW + 1, 0)
-    for offset in range(first, length, KEYS):
-        key = offset + tl.arange(0, KEYS)
-        page = tl.load(
-            paged.table + request * table_stride + key // PAGE, key < length, 0
-        )
-        entry = page.to(tl.int64) * page_stride + key % PAGE * entry_stride
-        places = paged.cache + kv_head * head_stride + entry[:, None] + channel[None, :]
-        exists = (key < length)[:, None] & (channel[None, :] < DIM)
-        k = tl.load(places, exists, 0.0).to(dtype)
-        v = tl.load(places + DIM, exists, 0.0).to(dtype)
+        lowest = tl.maximum(root - WINDOW + 1, 0)
+    highest = root + tl.minimum(tl.cdiv((tile + 1) * QUERIES, GROUP), count)
+    first = lowest + index // (tiles * KV_HEADS) * span
+    end, spans = tl.minimum(first + span, highest), tl.cdiv(highest - lowest, span)
+    is_tree = slot >= 0
+    depth = tl.load(trees.depths + slot * NODES + node, is_tree, 0)
+    depth = tl.where(is_tree, depth, node)
+    seen = tl.load(trees.ancestors + slot * NODES + node, is_tree, -1)
+    await_inputs(OVERLAP)
+    if first >= highest:
+        return
 
-        other = tl.minimum(tl.maximum(key - root, 0), NODES - 1)  # All see the root.
-        visible = (seen[:, None] >> other[None, :].to(tl.int64) & 1 != 0) & (
-            key < length
-        )[None, :]
-        if WINDOW is not None:
-            theirs = tl.load(trees.depths + slot * NODES + other, is_tree, 0)
-            theirs = tl.where(is_tree & (key > root), theirs, key - root)
-            visible &= depth[:, None] - theirs[None, :] < WINDOW
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
+    within = (kv_head * GROUP + query % GROUP)[:, None] * DIM + channel[None, :]
+    rows, inside = (start + node).to(tl.int64)[:, None], channel[None, :] < DIM
+    q = tl.load(q_ptr + rows * q_stride + within, inside, 0.0).to(dtype)
+    scale *= _factor(q_ptr, paged.q_scale) * _factor(paged.cache, paged.k_scale)
+    pages = paged.table + request.to(tl.int64) * table_stride
+    head = paged.cache + kv_head.to(tl.int64) * head_stride
+    top, mass = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    total = tl.zeros([QUERIES, LANES], tl.float32)
+    for offset in range(first, end, KEYS):
+        key = offset + tl.arange(0, KEYS)
+        page = tl.load(pages + key // PAGE, key < end, 0).to(tl.int64)
+        entry = page * page_stride + key % PAGE * entry_stride
+        places, exists = head + entry[:, None] + channel[None, :], (key < end)[:, None]
+        k = tl.load(places, exists & inside, 0.0).to(dtype)
+        v = tl.load(places + DIM, exists & inside, 0.0).to(dtype)
         scores = tl.dot(q, k.T, input_precision="ieee") * scale
-        scores = tl.where(visible, scores, float("-inf"))
+        if WINDOW is not None or offset + KEYS > root:
+            other = tl.minimum(tl.maximum(key - root, 0), NODES - 1)
+            visible = seen[:, None] >> other[None, :].to(tl.int64) & 1 != 0
+            visible &= (key - root)[None, :] <= node[:, None]
+            if WINDOW is not None:
+                theirs = tl.load(trees.depths + slot * NODES + other, is_tree, 0)
+                theirs = tl.where(is_tree & (key > root), theirs, key - root)
+                visible &= depth[:, None] - theirs[None, :] < WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fading = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         mass, top = mass * fading + tl.sum(weights, 1), new_top
         total = tl.dot(
             weights.to(dtype), v, total * fading[:, None], input_precision="ieee"
         )
 
-    total *= (_factor(paged.cache, paged.v_scale) / tl.maximum(mass, 1e-30))[:, None]
-    wanted = (query < count * GROUP)[:, None] & (channel[None, :] < DIM)
-    tl.store(out_ptr + rows * out_stride + within, total, wanted)
+    mass = tl.maximum(mass, 1e-30)
+    total *= (_factor(paged.cache, paged.v_scale) / mass)[:, None]
+    places, wanted = out_ptr + rows * out_stride + within, real[:, None] & inside
+    if spans == 1:
+        tl.store(places, total, wanted)
+        return
+    at = (part + index) * QUERIES + tl.arange(0, QUERIES)
+    tl.store(shares.masses + at, top + tl.log2(mass), real)
+    tl.store(
+        shares.parts + at[:, None] * LANES + channel[None, :], total, real[:, None]
+    )
+    tl.debug_barrier()
+    part += index % (tiles * KV_HEADS)
+    if tl.atomic_add(shares.finished + part, 1) == spans - 1:
+        tl.store(shares.finished + part, 0)
+        joined = _join(shares, part, tiles * KV_HEADS, spans, real, QUERIES, LANES)
+        tl.store(places, joined, wanted)
+
+
+def choose_tiling(shape: Geometry, itemsize: int) -> dict[str, int]:
+    """Within the 99 KiB of shared memory that every card has."""
+    return {"KEYS": 64 if shape.lanes * itemsize <= 256 else 32, "num_stages": 3}
 
 
 def tree_attention_triton(
@@ -136,33 +204,40 @@ def tree_attention_triton(
     scale: float,
     window: int | None,
     out: torch.Tensor,
+    work: Work | None = None,
 ) -> None:
-    (_, heads, dim), (_, kv_heads, page, _) = query.shape, paged.cache.shape
+    requests, nodes = len(paged.query_starts) - 1, trees.depths.shape[1]
+    tokens, heads, dim = query.shape
     assert query.stride()[1:] == out.stride()[1:] == (dim, 1)
-    nodes, lanes = trees.depths.shape[1], max(triton.next_power_of_2(dim), 32)
-    # Within the 99 KiB of shared memory that every card has.
-    is_small = lanes * out.itemsize <= 256
-    queries = QUERIES if lanes * out.itemsize <= 512 else 16
-    tiles = triton.cdiv(nodes * heads // kv_heads, queries)
-    _tree_attention_kernel[len(paged.query_starts) - 1, kv_heads, tiles](
+    overlap = overlap_options(out.device) if work else {"OVERLAP": False}
+    if work is None:
+        shape = Geometry.of(heads, paged.cache.shape[1], dim, out.itemsize, out.device)
+        work = Work(shape, Shares.allocate(shape, requests, out.device), nodes)
+        share_out(paged.query_starts, paged.seq_lens, nodes, shape, work.shares.table)
+    shape = work.shape
+    tiles = tokens * shape.group // shape.queries + requests
+    _tree_attention_kernel[(tiles * shape.kv_heads + shape.programs,)](
         query,
         query.stride(0),
         paged,
         *paged.cache.stride()[:3],
         paged.table.stride(0),
         trees,
+        work.shares,
         out,
         out.stride(0),
-        scale,
+        scale * LOG2_E,
         WINDOW=window,
         NODES=nodes,
-        GROUP=heads // kv_heads,
-        PAGE=page,
+        REQUESTS=work.shares.table.shape[1],
+        KV_HEADS=shape.kv_heads,
+        GROUP=shape.group,
+        PAGE=paged.cache.shape[2],
         DIM=dim,
-        LANES=lanes,
-        QUERIES=queries,
-        KEYS=64 if is_small else 32,
-        num_stages=2,
+        LANES=shape.lanes,
+        QUERIES=shape.queries,
+        **choose_tiling(shape, out.itemsize),
+        **overlap,
     )
 
 
@@ -173,6 +248,7 @@ def tree_attention_reference(
     scale: float,
     window: int | None,
     out: torch.Tensor,
+    work: Work | None = None,
 ) -> None:
     def widened(x: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
         return (x.float() * factor if x.itemsize == 1 else x.float()).transpose(0, 1)
@@ -180,20 +256,17 @@ def tree_attention_reference(
     page, starts = paged.cache.shape[2], paged.query_starts.tolist()
     for request, (start, end) in enumerate(pairwise(starts)):
         count, slot = end - start, int(trees.slots[request])
-        if not 0 < count <= trees.depths.shape[1]:
+        if not 0 < count <= (work.most_rows if work else trees.depths.shape[1]):
             continue
         root = int(paged.seq_lens[request]) - count
         keys = torch.arange(
             max(root + 1 - (window or root + 1), 0), root + count, device=out.device
         )
-        nodes = depths = keys[-count:] - root
-        ancestors = (2 << nodes) - 1
+        depths = keys[-count:] - root
+        visible = keys - root <= depths[:, None]
         if slot >= 0:
-            depths, ancestors = (
-                trees.depths[slot, :count],
-                trees.ancestors[slot, :count],
-            )
-        visible = (ancestors[:, None] >> (keys - root).clamp(min=0) & 1).bool()
+            depths, seen = trees.depths[slot, :count], trees.ancestors[slot, :count]
+            visible = (seen[:, None] >> (keys - root).clamp(min=0) & 1).bool()
         if window:
             visible &= (
                 depths[:, None] - torch.cat([keys[:-count] - root, depths]) < window
@@ -218,7 +291,11 @@ def tree_attention(
     scale: float,
     window: int | None,
     out: torch.Tensor,
+    work: Work | None = None,
 ) -> None:
-    """A `window` counts a node's own position, which goes by its depth."""
+    """A `window` counts a node's own position, which goes by its depth.
+
+    Without `work`, too many rows are more than a tree has.
+    """
     run = tree_attention_triton if query.is_cuda else tree_attention_reference
-    run(query, paged, trees, scale, window, out)
+    run(query, paged, trees, scale, window, out, work)

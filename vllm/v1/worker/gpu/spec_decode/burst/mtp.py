@@ -1,4 +1,4 @@
-"""Serves MTP: the base's layers and loop, with drafts drawn for our verifier."""
+"""Serves MTP: the base's layers, with drafts drawn for our verifier."""
 
 import torch
 

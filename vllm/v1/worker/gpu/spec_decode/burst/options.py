@@ -10,6 +10,9 @@ if TYPE_CHECKING:
 
 # A tree's ancestors are the bits of one signed 64-bit number.
 MOST_DRAFTS = 62
+FixedBudget = Annotated[int, Field(ge=1, le=MOST_DRAFTS, strict=True)]
+# The options under which each step verifies the draft's own chain, as stock does.
+DRAFT_CHAINS = {"context_lookup": False, "token_trees": False, "verify_budget": None}
 
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid"))
@@ -20,11 +23,10 @@ class Options:
     fuse_cache_writes: StrictBool = True
     draft_context: Annotated[int, Field(ge=64, strict=True)] | None = 4096
     time_steps: StrictBool = False
+    # Where the user leaves these three out, plugins/burst/defaults.py fills them in.
     context_lookup: StrictBool = False
     token_trees: StrictBool = False
-    verify_budget: Annotated[int, Field(ge=1, le=MOST_DRAFTS, strict=True)] | None = (
-        None
-    )
+    verify_budget: FixedBudget | Literal["auto"] | None = None
     # Not the user's. The base knows only one number, so under a budget it is told
     # that, and `num_speculative_tokens` is kept here.
     draft_depth: int | None = None

@@ -11,6 +11,7 @@ from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.lean import LeanSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.ledger import Ledger
 from vllm.v1.worker.gpu.spec_decode.burst.lookup import ContextLookup, Findings, Texts
 from vllm.v1.worker.gpu.spec_decode.burst.tree import Requests, TokenTrees
 
@@ -35,10 +36,13 @@ class PlanningSpeculator(LeanSpeculator):
         if depth := self.options.draft_depth:
             self.num_speculative_steps = depth
             self.draft_tokens = self.draft_tokens[:, :depth].contiguous()
+        self.ledger = Ledger(self.max_num_reqs, device)
         self.lookup: ContextLookup | None = None
         if self.options.context_lookup:
             vocab_size = vllm_config.model_config.get_vocab_size()
-            self.lookup = ContextLookup(self.max_num_reqs, vocab_size, device)
+            self.lookup = ContextLookup(
+                self.max_num_reqs, vocab_size, device, self.ledger.credits
+            )
         self.trees: TokenTrees | None = None  # Given by the plugin, if the target can.
         self.has_grammar = np.zeros(self.max_num_reqs, dtype=bool)
         self.has_new_requests = False
@@ -70,8 +74,12 @@ class PlanningSpeculator(LeanSpeculator):
 
     def propose(self, *args: Any, **named: Any) -> torch.Tensor:
         """For the base's loops. One of ours calls `planned` itself."""
+        wanted = named.get("num_speculative_tokens")
+        if self.options.verify_budget == "auto" and wanted and wanted > 1:
+            # Their graphs are for the whole depth, and the runner cuts the drafts.
+            named["num_speculative_tokens"] = self.num_speculative_steps
         drafts = super().propose(*args, **named)  # type: ignore[safe-super]
-        return self.planned(drafts, named.get("num_speculative_tokens") != 0)
+        return self.planned(drafts, wanted != 0)
 
     def planned(self, drafts: torch.Tensor, wanted: bool = True) -> torch.Tensor:
         step, self.step = self.step, None
@@ -100,5 +108,6 @@ class PlanningSpeculator(LeanSpeculator):
                 settings.temperature.gpu,
                 settings.seeds.gpu,
             )
-            self.trees.plan(self.findings.tokens, self.findings.matches, requests, out)
+            _, found, matches = self.findings
+            self.trees.plan(found, matches, requests, out, step.num_sampled)
         return out

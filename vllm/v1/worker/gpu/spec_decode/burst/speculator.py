@@ -34,6 +34,9 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning import PlanningSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
 
+# A budget seldom gives a few requests more rows than this between them.
+USUAL_ROWS = 256
+
 logger = init_logger(__name__)
 
 
@@ -178,20 +181,16 @@ class BlockSpeculator(PlanningSpeculator):
         assert aux_hidden_states, "The target returned no features for the draft."
         if self.reads_final_norm:
             aux_hidden_states = [*aux_hidden_states[:-1], last_hidden_states]
-        if self.trees:
-            self.trees.compact(input_batch, slot_mappings, aux_hidden_states)
         count, width = input_batch.num_reqs, self.num_query_per_req
         tokens = input_batch.num_tokens
         if self.acceptance_estimator is not None:
             self.temperature.copy_(temperature)
 
-        def features(rows: slice, out: torch.Tensor | None = None) -> torch.Tensor:
-            return torch.cat([layer[rows] for layer in aux_hidden_states], 1, out=out)
+        layers = [layer[:tokens] for layer in aux_hidden_states]
 
         if skip_attn_for_dummy_run:  # Memory profiling: there is no cache yet.
-            rows = slice(tokens)
             self.model.model.write_context(
-                features(rows), self.context_positions[rows], None
+                torch.cat(layers, 1), self.context_positions[:tokens], None
             )
             self._draft(count, None, None)
             return self.planned(self.draft_tokens[:count])
@@ -202,6 +201,11 @@ class BlockSpeculator(PlanningSpeculator):
         replay = wanted and not is_profile and graph.cg_mode == CUDAGraphMode.FULL
         num_blocks = graph.num_tokens // width if replay else count
         in_graph = self._graph_context_rows(num_blocks) if replay else 0
+
+        fits = tokens <= in_graph  # A prefill has more rows than the graph takes.
+        features = torch.cat(layers, 1, out=self.features[:tokens] if fits else None)
+        if self.trees:  # Before the draft's slots overwrite the target's.
+            self.trees.compact(input_batch, slot_mappings, [features])
 
         step = TargetStep(
             input_batch.query_start_loc,
@@ -227,14 +231,12 @@ class BlockSpeculator(PlanningSpeculator):
         longest = int(input_batch.seq_lens_cpu_upper_bound[:count].max()) + width
         if self.bound and longest > self.bound.longest and not dummy_run:
             self.cache.drop_pages(self.input_buffers.seq_lens[:count], self.bound)
-        if tokens > in_graph:  # A prefill has more rows than the graph takes.
-            self._write_context(
-                features(slice(in_graph, tokens)), slice(in_graph, tokens)
-            )
+        if not fits:
+            self._write_context(features[in_graph:], slice(in_graph, tokens))
 
         if replay:
-            staged = slice(min(tokens, in_graph))
-            features(staged, out=self.features[staged])
+            if not fits:
+                self.features[:in_graph] = features[:in_graph]
             if self.supports_decode_metadata_update:
                 self.cache.refresh_kernel_tables()
             else:
@@ -313,8 +315,11 @@ class BlockSpeculator(PlanningSpeculator):
         )
 
     def _graph_context_rows(self, num_blocks: int) -> int:
-        """The most rows that the target verifies for this many requests."""
-        return min(num_blocks * (self.num_verified + 1), self.max_num_tokens)
+        """The most rows that the target usually verifies for this many requests."""
+        rows = min(num_blocks * (self.num_verified + 1), self.max_num_tokens)
+        if self.options.verify_budget != "auto":
+            return rows
+        return min(rows, max(num_blocks * (self.num_speculative_steps + 1), USUAL_ROWS))
 
     def _layout(self, context_slots: torch.Tensor, block_slots: torch.Tensor) -> Layout:
         buffers = self.input_buffers

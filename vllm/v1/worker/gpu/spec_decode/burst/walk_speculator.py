@@ -50,9 +50,7 @@ class WalkSpeculator(BlockSpeculator):
             tokens = self.path.tokens[:count]
             scores = self.path.scores[: len(hidden)]
             self.estimate_acceptance(scores, slots)
-            if (
-                self.trees
-            ):  # Other branches borrow the links of the path that was taken.
+            if self.trees:  # Other branches borrow the links of the path taken.
                 self.trees.note(shortlist._replace(logits=scores))
         if self.reads_confidence_head:
             assert isinstance(self.model, DSparkDrafter)

@@ -13,8 +13,14 @@ __all__ = ["ContextLookup", "Findings", "Texts"]
 
 
 class ContextLookup:
-    def __init__(self, slots: int, vocab_size: int, device: torch.device):
-        self.vocab_size = vocab_size
+    def __init__(
+        self,
+        slots: int,
+        vocab_size: int,
+        device: torch.device,
+        credits: torch.Tensor | None = None,
+    ):
+        self.vocab_size, self.credits = vocab_size, credits
         self.state = torch.zeros(len(Disputes._fields), slots, device=device).int()
         self.disputes = Disputes(*self.state)
 
@@ -26,4 +32,6 @@ class ContextLookup:
     ) -> None:
         """No text exceeds `longest`. With no match, any token follows the drafts."""
         path = kernels if drafts.is_cuda else reference
-        path.look_up(texts, drafts, self.disputes, out, longest, self.vocab_size)
+        path.look_up(
+            texts, drafts, self.disputes, out, longest, self.vocab_size, self.credits
+        )

@@ -10,7 +10,7 @@ from vllm.triton_utils import tl
 LONGEST_MATCH = tl.constexpr(16)
 # Where draft and lookup first differ, the lookup takes over if the match's length,
 # twice the drafts that agreed, and the request's record add up to this.
-ENOUGH = tl.constexpr(4)
+ENOUGH = tl.constexpr(12)
 # The record is the lookup's wins less the draft's at such places, up to this.
 MOST_RECORD = tl.constexpr(3)
 
@@ -19,9 +19,7 @@ class Texts(NamedTuple):
     tokens: torch.Tensor  # [slots, most tokens] of prompt and output
     lengths: torch.Tensor  # [slots]
     slots: torch.Tensor  # [requests]
-    num_sampled: (
-        torch.Tensor
-    )  # [requests] in this step, so 0 in the middle of a prefill
+    num_sampled: torch.Tensor  # [requests] in this step, so 0 within a prefill
 
 
 class Disputes(NamedTuple):

@@ -45,6 +45,7 @@ def _choose_kernel(
     drafts_stride: tl.tensor,
     disputes: Disputes,
     out: Findings,
+    credits_ptr: tl.tensor,  # out [slots] the ledger's, or None
     vocab_size: tl.tensor,
     LENGTH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -78,6 +79,8 @@ def _choose_kernel(
     tl.store(out.chain + request * WIDTH + lane, chosen, lane < WIDTH)
     tl.store(out.tokens + request * WIDTH + lane, found, lane < WIDTH)
     tl.store(out.matches + request, tl.where(size > 0, tl.maximum(size + record, 1), 0))
+    if credits_ptr is not None:
+        tl.store(credits_ptr + slot, tl.full([], -2, tl.int64) << tl.minimum(kept, 62))
 
     differ, there = (size > 0) & (sampled > 0) & (agreed < LENGTH), lane == agreed
     tl.store(disputes.records + slot, record)
@@ -93,6 +96,7 @@ def look_up(
     out: Findings,
     longest: int,
     vocab_size: int,
+    credits: torch.Tensor | None = None,
 ) -> None:
     assert drafts.stride(1) == 1
     stride, most = texts.tokens.stride(0), texts.tokens.shape[1]
@@ -108,6 +112,7 @@ def look_up(
         drafts.stride(0),
         disputes,
         out,
+        credits,
         vocab_size,
         LENGTH=drafts.shape[1],
         WIDTH=out.chain.shape[1],

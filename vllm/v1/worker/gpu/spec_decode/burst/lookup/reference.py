@@ -31,6 +31,7 @@ def look_up(
     out: Findings,
     longest: int,
     vocab_size: int,
+    credits: torch.Tensor | None = None,
 ) -> None:
     length, lanes = drafts.shape[1], torch.arange(out.chain.shape[1]).to(drafts)
     for request, slot in enumerate(texts.slots.tolist()):
@@ -55,6 +56,8 @@ def look_up(
             disputes.drafted[slot] = drafts[request, agreed]
         evidence = size + 2 * agreed + int(disputes.records[slot])
         kept = agreed if size > 0 and evidence >= ENOUGH.value else length
+        if credits is not None:
+            credits[slot] = -2 << min(kept, 62)
         out.tokens[request] = found
         out.matches[request] = size and max(size + int(disputes.records[slot]), 1)
         out.chain[request] = torch.cat([drafts[request, :kept], found[kept:]])

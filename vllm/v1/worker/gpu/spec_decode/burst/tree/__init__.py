@@ -10,14 +10,24 @@ from vllm.model_executor.drafters.links import Shortlist
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends.burst.tree import Trees
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.burst.budget.odds import LEVELS
+from vllm.v1.worker.gpu.spec_decode.burst.ledger import Ledger
 from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move
-from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths, Rows, follow, spread
+from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import (
+    Ending,
+    Paths,
+    Rows,
+    follow,
+    spread,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.tree.planner import (
     CHILDREN,
     Candidates,
+    Notes,
     Requests,
     plan,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.verify import Verdict
 
 __all__ = ["CHILDREN", "Requests", "TokenTrees"]
 
@@ -42,8 +52,11 @@ class TokenTrees:
         budget: int,
         depth: int,
         device: torch.device,
+        ledger: Ledger | None = None,
     ):
         self.layers, self.depth = layers, depth
+        self.ledger = ledger or Ledger(slots, device)
+        self.counts = torch.zeros(slots, LEVELS, dtype=torch.int32, device=device)
         nodes = torch.arange(budget + 1, dtype=torch.int32, device=device).repeat(
             slots, 1
         )
@@ -77,9 +90,13 @@ class TokenTrees:
         matches: torch.Tensor,
         requests: Requests,
         out: torch.Tensor,
+        num_sampled: torch.Tensor | None = None,
     ) -> None:
         assert self.candidates is not None
-        plan(self.candidates, found, matches, requests, self.trees, out)
+        notes, ledger = None, self.ledger
+        if num_sampled is not None:
+            notes = Notes(num_sampled, self.counts, ledger.tally, ledger.credits)
+        plan(self.candidates, found, matches, requests, self.trees, out, notes)
 
     def spread(self, batch: InputBatch) -> None:
         spread(_rows(batch), self.is_chain, self.trees)
@@ -90,10 +107,26 @@ class TokenTrees:
         """The batch as if its accepted paths had been drafted. `logits` move too."""
         # A later step's padding would embed any -1 that stayed in the runner's buffer.
         batch = replace(batch, input_ids=batch.input_ids.clone())
-        self.paths = Paths(*(buffer[: batch.num_reqs] for buffer in self.buffers))
-        follow(_rows(batch), drawn, self.trees, self.paths)
-        move(Movable.of_rows(logits), batch.cu_num_logits, None, self.paths)
+        paths = self._follow(batch, drawn, None)
+        move(Movable.of_rows(logits), batch.cu_num_logits, None, paths)
         return batch
+
+    def settle(
+        self, batch: InputBatch, drawn: torch.Tensor, prefill_lens: torch.Tensor
+    ) -> Verdict:
+        """For a batch with no chain, whose logits nothing else will read."""
+        tokens = drawn.new_empty(batch.num_reqs, self.buffers.nodes.shape[1])
+        counts = (batch.seq_lens.new_empty(batch.num_reqs) for _ in range(2))
+        ending = Ending(batch.seq_lens, prefill_lens, tokens, *counts)
+        self._follow(batch, drawn, ending)
+        return ending.verdict
+
+    def _follow(
+        self, batch: InputBatch, drawn: torch.Tensor, ending: Ending | None
+    ) -> Paths:
+        self.paths = Paths(*(buffer[: batch.num_reqs] for buffer in self.buffers))
+        follow(_rows(batch), drawn, self.trees, self.paths, self.ledger.credits, ending)
+        return self.paths
 
     def find_caches(self, groups: Iterable[Iterable[str]]) -> None:
         """By the name of one of their layers, the caches that can move together.

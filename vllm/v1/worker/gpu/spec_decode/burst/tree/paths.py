@@ -6,6 +6,7 @@ import torch
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.tree import Trees
+from vllm.v1.worker.gpu.spec_decode.burst.verify import Verdict
 
 
 class Rows(NamedTuple):
@@ -19,6 +20,21 @@ class Rows(NamedTuple):
 class Paths(NamedTuple):
     nodes: torch.Tensor  # [requests, nodes] by depth, of those that were accepted
     lengths: torch.Tensor  # [requests] with the root. 0 for a request with a chain
+
+
+class Ending(NamedTuple):
+    """With this, the path is the step's result, and no verifier need see it."""
+
+    seq_lens: torch.Tensor  # [requests]
+    prefill_lens: torch.Tensor  # [slots]
+    # The fields of a `Verdict`.
+    tokens: torch.Tensor
+    num_sampled: torch.Tensor
+    num_rejected: torch.Tensor
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.tokens, self.num_sampled, self.num_rejected)
 
 
 @triton.jit
@@ -51,34 +67,48 @@ def _follow_kernel(
     drawn_stride: tl.tensor,
     trees: Trees,
     paths: Paths,
+    credits_ptr: tl.tensor,  # [slots] the ledger's, or None
+    ending: Ending,  # or None
     NODES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     request, node = tl.program_id(0), tl.arange(0, LANES)
     slot, start = tl.load(trees.slots + request), tl.load(rows.query_starts + request)
-    if slot < 0:
-        tl.store(paths.lengths + request, 0)
-        return
-    exists = node < tl.load(rows.query_starts + request + 1) - start
-    at = slot * NODES + node
-    parents = tl.load(rows.logit_starts + request) + tl.load(
-        trees.parents + at, exists, 0
-    )
+    first = tl.load(rows.logit_starts + request)
+    scored, is_tree = tl.load(rows.logit_starts + request + 1) - first, slot >= 0
+    exists, at = is_tree & (node < scored), slot * NODES + node
+    parents = tl.load(trees.parents + at, exists, 0)
     tokens = tl.load(rows.input_ids + start + node, exists, -1)
-    right = (node == 0) | (tokens == tl.load(drawn_ptr + parents * drawn_stride))
-    wrong = tl.sum(tl.where(exists & ~right, 1, 0).to(tl.int64) << node.to(tl.int64))
+    wanted = tl.load(drawn_ptr + (first + parents) * drawn_stride)
+    is_wrong = exists & (node > 0) & (tokens != wanted)
+    wrong = tl.sum(is_wrong.to(tl.int64) << node.to(tl.int64))
     accepted = exists & (tl.load(trees.ancestors + at, exists, 0) & wrong == 0)
     depths = tl.load(trees.depths + at, exists, 0)
-    length, root = (
-        tl.max(tl.where(accepted, depths, 0)) + 1,
-        tl.load(rows.positions + start),
-    )
+    length = tl.max(tl.where(accepted, depths, 0)) + 1
+    root = tl.load(rows.positions + start)
+    if credits_ptr is not None:
+        bits = tl.load(credits_ptr + slot, is_tree, 0) >> node.to(tl.int64) & 1
+        credits = tl.sum(tl.where(accepted, bits << depths.to(tl.int64), 0))
+        credits |= tl.sum((accepted & (depths == 1) & (node > 1)).to(tl.int64))
     tl.debug_barrier()
-    tl.store(paths.lengths + request, length)
+    if credits_ptr is not None:
+        tl.store(credits_ptr + slot, credits, is_tree)
+    tl.store(paths.lengths + request, tl.where(is_tree, length, 0))
     tl.store(paths.nodes + request * NODES + depths, node, accepted)
-    tl.store(rows.input_ids + start + depths, tokens, accepted)
-    tl.store(rows.input_ids + start + node, -1, exists & (node >= length))
     tl.store(rows.positions + start + node, root + node, exists)
+    if ending is None:
+        tl.store(rows.input_ids + start + depths, tokens, accepted)
+        tl.store(rows.input_ids + start + node, -1, exists & (node >= length))
+    else:
+        prefill_len = tl.load(ending.prefill_lens + tl.load(rows.slots + request))
+        emits = tl.load(ending.seq_lens + request) >= prefill_len
+        length, out = tl.where(emits, length, 0), ending.tokens + request * NODES
+        given = emits & (accepted | (node == 0))
+        drawn = tl.load(drawn_ptr + (first + node) * drawn_stride, given)
+        tl.store(out + depths, drawn, given)
+        tl.store(out + node, -1, (node >= length) & (node < NODES))
+        tl.store(ending.num_sampled + request, length)
+        tl.store(ending.num_rejected + request, tl.where(emits, scored - length, 0))
 
 
 def _sizes(trees: Trees) -> tuple[int, int]:
@@ -91,9 +121,24 @@ def spread_triton(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
     )
 
 
-def follow_triton(rows: Rows, drawn: torch.Tensor, trees: Trees, paths: Paths) -> None:
+def follow_triton(
+    rows: Rows,
+    drawn: torch.Tensor,
+    trees: Trees,
+    paths: Paths,
+    credits: torch.Tensor | None = None,
+    ending: Ending | None = None,
+) -> None:
     _follow_kernel[(len(rows.slots),)](
-        rows, drawn, drawn.stride(0), trees, paths, *_sizes(trees), num_warps=1
+        rows,
+        drawn,
+        drawn.stride(0),
+        trees,
+        paths,
+        credits,
+        ending,
+        *_sizes(trees),
+        num_warps=1,
     )
 
 
@@ -111,29 +156,40 @@ def spread_reference(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
 
 
 def follow_reference(
-    rows: Rows, drawn: torch.Tensor, trees: Trees, paths: Paths
+    rows: Rows,
+    drawn: torch.Tensor,
+    trees: Trees,
+    paths: Paths,
+    credits: torch.Tensor | None = None,
+    ending: Ending | None = None,
 ) -> None:
     for request, slot in enumerate(trees.slots[: len(rows.slots)].tolist()):
-        paths.lengths[request] = 0
-        if slot < 0:
-            continue
         start, end = rows.query_starts[request : request + 2].tolist()
-        tokens, parents = (
-            rows.input_ids[start:end].tolist(),
-            trees.parents[slot].tolist(),
-        )
-        wanted, path = drawn[rows.logit_starts[request] :].tolist(), [0]
-        for node in range(1, end - start):
-            if parents[node] == path[-1] and tokens[node] == wanted[path[-1]]:
-                path.append(node)
-        chain = [tokens[node] for node in path] + [-1] * (end - start - len(path))
-        paths.nodes[request, : len(path)] = torch.tensor(path)
-        paths.lengths[request], rows.input_ids[start:end] = (
-            len(path),
-            torch.tensor(chain),
-        )
-        first = int(rows.positions[start])
-        rows.positions[start:end] = torch.arange(first, first + end - start)
+        first, last = rows.logit_starts[request : request + 2].tolist()
+        tokens, wanted = rows.input_ids[start:end].tolist(), drawn[first:last].tolist()
+        path, paths.lengths[request] = [0], 0
+        if slot >= 0:
+            for node, parent in enumerate(trees.parents[slot, : end - start].tolist()):
+                if node and parent == path[-1] and tokens[node] == wanted[parent]:
+                    path.append(node)
+            paths.nodes[request, : len(path)] = torch.tensor(path)
+            paths.lengths[request], root = len(path), int(rows.positions[start])
+            rows.positions[start:end] = torch.arange(root, root + end - start)
+            if credits is not None:
+                bits = int(credits[slot])
+                credits[slot] = sum((bits >> n & 1) << i for i, n in enumerate(path))
+                credits[slot] |= len(path) > 1 and path[1] > 1
+            if ending is None:
+                rows.input_ids[start:end] = -1
+                chain = torch.tensor([tokens[node] for node in path])
+                rows.input_ids[start : start + len(path)] = chain
+        if ending:
+            emits = ending.seq_lens[request] >= ending.prefill_lens[rows.slots[request]]
+            given = [wanted[node] for node in path if emits]
+            ending.tokens[request] = -1
+            ending.tokens[request, : len(given)] = torch.tensor(given)
+            ending.num_sampled[request] = len(given)
+            ending.num_rejected[request] = len(given) and last - first - len(given)
 
 
 def spread(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
@@ -141,6 +197,17 @@ def spread(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
     (spread_triton if is_chain.is_cuda else spread_reference)(rows, is_chain, trees)
 
 
-def follow(rows: Rows, drawn: torch.Tensor, trees: Trees, paths: Paths) -> None:
-    """Finds each accepted path, and leaves it as the request's drafts, ended by -1."""
-    (follow_triton if drawn.is_cuda else follow_reference)(rows, drawn, trees, paths)
+def follow(
+    rows: Rows,
+    drawn: torch.Tensor,
+    trees: Trees,
+    paths: Paths,
+    credits: torch.Tensor | None = None,
+    ending: Ending | None = None,
+) -> None:
+    """Finds each accepted path, and leaves it as the request's drafts, ended by -1.
+
+    With an `ending`, that is filled instead, and the drafts of a chain are rejected.
+    """
+    run = follow_triton if drawn.is_cuda else follow_reference
+    run(rows, drawn, trees, paths, credits, ending)

@@ -12,12 +12,22 @@ import torch
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.tree import Trees
 from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32
+from vllm.v1.worker.gpu.spec_decode.burst.budget import odds
 from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import uniform
 
 # A node has this many children: the draft's candidates, and last the lookup's.
 CHILDREN = tl.constexpr(16)
-# A match of this many tokens is taken to go on half of the time.
-EVEN_MATCH = tl.constexpr(5.0)
+# A match of this many tokens is taken to go on half of the time. The odds grow with
+# its length to the power of 1.5.
+EVEN_MATCH = tl.constexpr(5.2)
+# A draft is a little too sure of itself, and noise moves it less than its target.
+SHARPNESS, NOISE_SHARE = tl.constexpr(0.85), tl.constexpr(0.7)
+# A chain is not planned here, so each of its drafts is given this chance.
+CHAIN_RATE = tl.constexpr(0.75)
+LEVELS, LEVELS_AN_OCTAVE = (
+    tl.constexpr(odds.LEVELS),
+    tl.constexpr(odds.LEVELS_AN_OCTAVE),
+)
 
 
 class Candidates(NamedTuple):
@@ -36,6 +46,27 @@ class Requests(NamedTuple):
     seeds: torch.Tensor
 
 
+class Notes(NamedTuple):
+    """For the budget and the metrics. The last two are the ledger's."""
+
+    num_sampled: torch.Tensor  # in [requests] 0 in a prefill, which needs no tree
+    counts: torch.Tensor  # [slots, LEVELS] a tree's nodes up to each level
+    tally: torch.Tensor
+    credits: torch.Tensor
+
+
+@triton.jit
+def _note_levels(
+    notes: Notes, slot: tl.tensor, chances: tl.tensor, is_draft: tl.tensor
+) -> None:
+    levels = -tl.log2(tl.maximum(chances, 1e-30)) * LEVELS_AN_OCTAVE
+    levels, level = tl.minimum(levels.to(tl.int32), LEVELS - 1), tl.arange(0, LEVELS)
+    within = is_draft[:, None] & (levels[:, None] <= level[None, :])
+    counts = tl.sum(within.to(tl.int32), 0)
+    tl.store(notes.counts + slot * LEVELS + level, counts)
+    tl.atomic_add(notes.tally + level, counts.to(tl.int64), sem="relaxed")
+
+
 @triton.jit
 def _children(
     candidates: Candidates,
@@ -49,8 +80,11 @@ def _children(
     LENGTH: tl.constexpr,
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Their tokens, and their chances given the node, which are -1 for none."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Their tokens, and their chances given the node, which are -1 for none.
+
+    Last is whether the lookup's token is another than the draft's first.
+    """
     child = tl.arange(0, CHILDREN)
     exists, at = (child < COUNT) & (depth < LENGTH), (request * LENGTH + depth) * COUNT
     tokens = tl.load(candidates.tokens + at + child, exists, 0)
@@ -58,18 +92,22 @@ def _children(
     x = tl.clamp(tl.where(x == x, x, -1e30), -1e30, 1e30)
     if temperature > 0:
         u = murmur3_uniform32(seed, position + depth, tokens.to(tl.int32))
-        x = x / temperature - tl.log(tl.maximum(-tl.log(tl.maximum(1 - u, 1e-7)), u))
-    weights = tl.where(exists, tl.exp(x - tl.max(x)), 0.0)
+        noise = -tl.log(tl.maximum(-tl.log(tl.maximum(1 - u, 1e-7)), u))
+        x += noise * temperature * NOISE_SHARE
+    weights = tl.where(exists, tl.exp((x - tl.max(x)) * SHARPNESS), 0.0)
     chances = weights / tl.maximum(tl.sum(weights), 1.0)
 
     goes_on = (match > 0) & (depth < NODES - 1)
     found = tl.load(found_ptr + request * (NODES - 1) + depth, goes_on, -1)
-    trust = tl.where(goes_on, (match + depth) / (match + depth + EVEN_MATCH), 0.0)
+    grown = (match + depth) / EVEN_MATCH
+    grown *= tl.sqrt(grown)
+    trust = tl.where(goes_on, grown / (grown + 1), 0.0)
     chances *= 1 - trust
     twin, last = exists & (tokens == found), child == CHILDREN - 1
     joint = tl.where(goes_on, trust + tl.sum(tl.where(twin, chances, 0.0)), -1.0)
     chances = tl.where(last, joint, tl.where(exists & ~twin, chances, -1.0))
-    return tl.where(last, found, tokens), chances
+    is_news = tl.max(tl.where(twin, weights, 0.0)) < 1
+    return tl.where(last, found, tokens), chances, is_news
 
 
 @triton.jit
@@ -80,6 +118,7 @@ def _plan_kernel(
     requests: Requests,
     trees: Trees,
     out_ptr: tl.tensor,  # out [requests, NODES - 1]
+    notes: Notes,  # or None
     LENGTH: tl.constexpr,
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
@@ -87,7 +126,15 @@ def _plan_kernel(
 ) -> None:
     request = tl.program_id(0).to(tl.int64)
     slot = tl.load(requests.slots + request).to(tl.int64)
+    node, child = tl.arange(0, LANES), tl.arange(0, CHILDREN)
+    is_draft = (node > 0) & (node < NODES)
+    if notes is not None:  # noqa: SIM102
+        if tl.load(notes.num_sampled + request) == 0:
+            return
     if tl.load(requests.is_chain + slot):
+        if notes is not None:
+            rates = tl.exp2(node * tl.log2(tl.full([], CHAIN_RATE, tl.float32)))
+            _note_levels(notes, slot, tl.where(node <= LENGTH, rates, 0.0), is_draft)
         return
     temperature, seed = (
         tl.load(requests.temperature + slot),
@@ -95,10 +142,9 @@ def _plan_kernel(
     )
     position = tl.load(requests.lengths + slot).to(tl.int64) - 1
     match = tl.load(matches_ptr + request).to(tl.int32)
-    node, child = tl.arange(0, LANES), tl.arange(0, CHILDREN)
     edge = node[:, None] * CHILDREN + child[None, :]
     frontier = tl.full([LANES, CHILDREN], -1.0, tl.float32)
-    names = tl.zeros([LANES, CHILDREN], tl.int64)
+    names = tl.zeros([LANES, CHILDREN], tl.int32)
     parents, depths = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
     ancestors = tl.full([LANES], 1, tl.int64)
     depth, chance, following = (
@@ -106,8 +152,10 @@ def _plan_kernel(
         tl.full([], 1, tl.float32),
         match,
     )
+    likelihoods = tl.zeros([LANES], tl.float32)
+    news, credits = tl.full([], 0, tl.int64), tl.full([], 0, tl.int64)
     for newest in range(NODES - 1):
-        tokens, chances = _children(
+        tokens, chances, is_news = _children(
             candidates,
             found_ptr,
             request,
@@ -121,9 +169,10 @@ def _plan_kernel(
             NODES,
         )
         is_newest = node[:, None] == newest
+        news |= is_news.to(tl.int64) << newest
         chances = tl.where(chances >= 0, chances * chance, -1.0)
         frontier = tl.where(is_newest, chances[None, :], frontier)
-        names = tl.where(is_newest, tokens[None, :], names)
+        names = tl.where(is_newest, tokens.to(tl.int32)[None, :], names)
 
         best = tl.max(frontier)
         taken = tl.min(tl.where(frontier == best, edge, LANES * CHILDREN))
@@ -140,11 +189,16 @@ def _plan_kernel(
             tl.where(is_next, depth, depths),
         )
         ancestors = tl.where(is_next, line | ancestors << node.to(tl.int64), ancestors)
+        likelihoods = tl.where(is_next, chance, likelihoods)
+        credits |= tl.where(following > 0, news >> parent & 1, 0) << (newest + 1)
         token = tl.sum(tl.where(edge == taken, names, 0))
         tl.store(out_ptr + request * (NODES - 1) + newest, token)
     tl.store(trees.parents + slot * NODES + node, parents, node < NODES)
     tl.store(trees.depths + slot * NODES + node, depths, node < NODES)
     tl.store(trees.ancestors + slot * NODES + node, ancestors, node < NODES)
+    if notes is not None:
+        _note_levels(notes, slot, likelihoods, is_draft)
+        tl.store(notes.credits + slot, credits)
 
 
 def plan_triton(
@@ -154,6 +208,7 @@ def plan_triton(
     requests: Requests,
     trees: Trees,
     out: torch.Tensor,
+    notes: Notes | None = None,
 ) -> None:
     nodes = trees.depths.shape[1]
     _plan_kernel[(len(out),)](
@@ -163,6 +218,7 @@ def plan_triton(
         requests,
         trees,
         out,
+        notes,
         *candidates.tokens.shape[1:],
         nodes,
         triton.next_power_of_2(nodes),
@@ -178,8 +234,16 @@ def _chances(candidates: Candidates, requests: Requests, request: int) -> torch.
         u = uniform(
             requests.seeds[slot], requests.lengths[slot] - 1 + depths, tokens, False
         )
-        x = x / temperature - (-(1 - u).clamp(min=1e-7).log()).maximum(u).log()
-    return x.softmax(1)
+        noise = -(-(1 - u).clamp(min=1e-7).log()).maximum(u).log()
+        x = x + NOISE_SHARE.value * temperature * noise
+    return (SHARPNESS.value * (x - x.amax(1, keepdim=True))).softmax(1)
+
+
+def _note(notes: Notes, slot: int, chances: list[float]) -> None:
+    levels = -odds.LEVELS_AN_OCTAVE * torch.tensor(chances).clamp(min=1e-30).log2()
+    levels = levels.long().clamp(0, odds.LEVELS - 1)
+    notes.counts[slot] = levels.bincount(minlength=odds.LEVELS).cumsum(0)
+    notes.tally.add_(notes.counts[slot])
 
 
 def plan_reference(
@@ -189,22 +253,31 @@ def plan_reference(
     requests: Requests,
     trees: Trees,
     out: torch.Tensor,
+    notes: Notes | None = None,
 ) -> None:
     for request, slot in enumerate(requests.slots.tolist()):
+        if notes and not notes.num_sampled[request]:
+            continue
         if requests.is_chain[slot]:
+            if notes:
+                length, nodes = candidates.tokens.shape[1], range(1, out.shape[1] + 1)
+                _note(notes, slot, [CHAIN_RATE.value**n * (n <= length) for n in nodes])
             continue
         chances = _chances(candidates, requests, request).tolist()
         tokens, match = candidates.tokens[request].tolist(), int(matches[request])
         # A child's chance, parent and token, and whether it follows the lookup.
         frontier: list[tuple[float, int, int, bool]] = []
         chance, following, depths, ancestors = 1.0, match > 0, [0], [1]
+        likelihoods, news, credits = [], [], 0
         for newest in range(out.shape[1]):
             depth, children = depths[-1], {}
             if depth < len(tokens):
                 children = dict(zip(tokens[depth], chances[depth], strict=True))
             looked_up = int(found[request, depth]) if following else None
+            first = max(children.values(), default=1.0)
+            news.append(children.get(looked_up, 0.0) < first)
             if looked_up is not None:
-                trust = (match + depth) / (match + depth + EVEN_MATCH.value)
+                trust = 1 - 1 / (1 + ((match + depth) / EVEN_MATCH.value) ** 1.5)
                 children = {token: p * (1 - trust) for token, p in children.items()}
                 children[looked_up] = children.pop(looked_up, 0.0) + trust
             frontier += [
@@ -216,6 +289,11 @@ def plan_reference(
             trees.parents[slot, newest + 1] = parent
             depths.append(depths[parent] + 1)
             ancestors.append(ancestors[parent] | 2 << newest)
+            likelihoods.append(chance)
+            credits |= (following and news[parent]) << (newest + 1)
+        if notes:
+            _note(notes, slot, likelihoods)
+            notes.credits[slot] = credits
         trees.depths[slot], trees.ancestors[slot] = map(
             torch.tensor, (depths, ancestors)
         )
@@ -228,7 +306,8 @@ def plan(
     requests: Requests,
     trees: Trees,
     out: torch.Tensor,
+    notes: Notes | None = None,
 ) -> None:
     """Writes `trees` and their tokens. A request that needs a chain keeps its `out`."""
     run = plan_triton if out.is_cuda else plan_reference
-    run(candidates, found, matches, requests, trees, out)
+    run(candidates, found, matches, requests, trees, out, notes)

@@ -27,6 +27,14 @@ class Batch(NamedTuple):
     seq_lens: torch.Tensor | None = None  # [requests]
     prefill_lens: torch.Tensor | None = None  # [slots]
 
+    def part(self, requests: slice) -> "Batch":
+        """Over the same logits."""
+        return self._replace(
+            row_starts=self.row_starts[requests.start : requests.stop + 1],
+            slots=self.slots[requests],
+            seq_lens=None if self.seq_lens is None else self.seq_lens[requests],
+        )
+
 
 class Settings(NamedTuple):
     """Sampling parameters, each [slots]."""

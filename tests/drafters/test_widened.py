@@ -1,0 +1,40 @@
+"""The benchmarks' widened pair computes what the small pair does."""
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import LlamaConfig, LlamaForCausalLM, MistralForCausalLM
+
+from benchmarks import widened
+from tests.support import relative_error, tiny
+from tests.support.oracle import Oracle
+
+WIDE = dict(
+    vocab_size=600,
+    hidden_size=144,
+    intermediate_size=128,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    head_dim=128,
+    dtype="float32",
+)
+
+
+def test_logits_of_target_and_draft(draft, tmp_path):
+    torch.manual_seed(0)
+    small = LlamaForCausalLM(LlamaConfig(**tiny.SHAPE, num_hidden_layers=tiny.DEPTH))
+    source = tiny.save(small, tmp_path / "small")
+    target, wide_draft = tmp_path / "target", tmp_path / "draft"
+    widened.widen_target(source, target, 7, "cpu", WIDE, tiny.DEPTH + 2)
+    widened.widen_draft(draft, wide_draft, "cpu", WIDE, tiny.DEPTH + 2)
+    shards = [load_file(file) for file in target.glob("*.safetensors")]
+    tensors = {name: x for shard in shards for name, x in shard.items()}
+    save_file(tensors, target / "model.safetensors", {"format": "pt"})
+
+    [text] = tiny.prompts(30)
+    wide = MistralForCausalLM.from_pretrained(target)
+    ours, expected = (model(torch.tensor([text])).logits[0] for model in (wide, small))
+    assert relative_error(ours[:, : tiny.VOCAB], expected) < 1e-4
+    assert relative_error(ours[:, -1], expected[:, 7]) < 1e-4
+    pairs = (target, wide_draft), (source, draft)
+    ours, expected = (Oracle(*pair).draft_logits(text, 20, 7) for pair in pairs)
+    assert relative_error(ours[:, : tiny.VOCAB], expected) < 1e-4

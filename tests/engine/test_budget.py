@@ -1,0 +1,81 @@
+"""Whatever a budget chooses from step to step, the text is the target's."""
+
+from itertools import cycle
+
+import pytest
+
+from tests.support import tiny
+from tests.support.engines import (
+    ON_GPU,
+    OUR_DFLASH2,
+    counter,
+    dflash,
+    engine,
+    generate,
+    greedy,
+    mtp,
+    record,
+    replies,
+)
+from tests.support.families import Qwen
+from tests.support.oracle import Oracle
+from vllm import SamplingParams
+from vllm.v1.worker.gpu.spec_decode.burst.budget import Budget
+
+AUTO = {"speculator_options": {"verify_budget": "auto"}}
+
+
+def agreement(oracle, outputs):
+    pairs = [
+        pair
+        for output, reply in zip(outputs, replies(outputs), strict=True)
+        for pair in zip(
+            reply, oracle.greedy(output.prompt_token_ids, reply), strict=True
+        )
+    ]
+    return sum(a == b for a, b in pairs) / len(pairs)
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "dflash2"][: 1 + ON_GPU])
+def test_a_hybrid_whose_chains_stop_and_start(drafter, tmp_path, monkeypatch):
+    widths = cycle([3, 0, 3, 3, 0, 0, 1, 1, 2])
+    monkeypatch.setattr(Budget, "width", lambda budget, load: next(widths))
+    family, prompts = Qwen(tmp_path / "target"), tiny.prompts(9, 20)
+    spec, live = mtp(**AUTO), ["LoopedMTPSpeculator", OUR_DFLASH2[1], family.mtp_class]
+    if drafter == "dflash2":
+        spec, live = (
+            dflash(tiny.save_dflash2(tmp_path / "draft"), 3, **AUTO),
+            OUR_DFLASH2,
+        )
+    options = dict(family.engine_options, skip_tokenizer_init=True)
+    if ON_GPU:
+        options |= dict(
+            dtype="bfloat16", additional_config={"gdn_prefill_backend": "triton"}
+        )
+    script = [family.continued(prompt, 24) for prompt in prompts]
+    with engine(family.folder, spec, live, **options) as llm:
+        outputs, _ = record(
+            llm, lambda: generate(llm, prompts, greedy(24)), False, script
+        )
+        assert counter(llm, "spec_decode_num_accepted_tokens") > 4
+    # In bf16, near-ties flip.
+    assert agreement(family.oracle, outputs) >= (0.85 if ON_GPU else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_the_defaults_compiled_and_with_no_wait_for_the_gpu(target, draft, cache):
+    """The allowed tokens of one batch make its replies repeat, for the lookup."""
+    options = dict(compilation_config={}, kv_cache_dtype=cache, max_model_len=512)
+    spec, prompts = (
+        dflash(draft, speculator_options={}),
+        tiny.prompts(300, 3, 70, 20, 9),
+    )
+    with engine(target, spec, skip_tokenizer_init=True, **options) as llm:
+        assert llm.collective_rpc("has_trees") == [True]
+        llm.collective_rpc("forbid_synchronization")
+        outputs = generate(llm, prompts, [greedy(40 + 30 * n) for n in range(5)])
+        assert agreement(Oracle(target), outputs) > (0.97 if cache == "auto" else 0.6)
+        generate(llm, prompts, SamplingParams(top_p=0.9, max_tokens=30, logprobs=1))
+        generate(llm, prompts, greedy(150, allowed_token_ids=[3, 5]))
+        assert counter(llm, "spec_decode_num_accepted_tokens") > 100
