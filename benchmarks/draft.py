@@ -126,6 +126,16 @@ def compare(report, name, engines, rounds):
         add(case, each, unit)
 
 
+def compare_restarts(report, name, arguments):
+    """A first start compiles kernels, and every later one finds them cached."""
+    for _ in range(2):
+        engines = start_sides(name, arguments, tuned=False)
+        figures = [engine.call(costs)[2] for engine in engines]
+        for engine in engines:
+            engine.close()
+    report.add(f"{name}, the engine's second start-up", *figures, "s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -139,14 +149,20 @@ def main():
         default=True,
         help="time stock with its own draft quantization too",
     )
+    parser.add_argument(
+        "--restarts", action="store_true", help="time only a second start-up"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         jobs = {
             name: pairings.arguments_of(CASES[name], args.configs, home, CHANGES)
             for name in args.only
         }
-        report = Report("draft", partial=len(jobs) < len(CASES))
+        report = Report("draft", partial=args.restarts or len(jobs) < len(CASES))
         for name, arguments in jobs.items():
+            if args.restarts:
+                compare_restarts(report, name, arguments)
+                continue
             engines = start_sides(name, arguments, args.stock_fp8)
             compare(report, name, engines, args.rounds)
             for engine in engines:

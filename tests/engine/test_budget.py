@@ -67,6 +67,7 @@ def test_a_hybrid_whose_chains_stop_and_start(drafter, tmp_path, monkeypatch):
 def test_the_defaults_compiled_and_with_no_wait_for_the_gpu(target, draft, cache):
     """The allowed tokens of one batch make its replies repeat, for the lookup."""
     options = dict(compilation_config={}, kv_cache_dtype=cache, max_model_len=512)
+    options["dtype"] = "float16" if cache == "auto" else "bfloat16"
     spec, prompts = (
         dflash(draft, speculator_options={}),
         tiny.prompts(300, 3, 70, 20, 9),

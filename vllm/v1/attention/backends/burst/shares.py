@@ -4,7 +4,7 @@ A request has a program for each tile of its queries, KV head and span of its ke
 Spans are as long as gives every processor work, so a full batch has one a request.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,16 +26,22 @@ class Geometry(NamedTuple):
     queries: int
     lanes: int
     programs: int  # that the card runs at once
+    memory: int = 99 << 10  # shared, of each processor. Every card has this much
 
     @classmethod
     def of(
         cls, heads: int, kv_heads: int, dim: int, itemsize: int, device: torch.device
     ) -> "Geometry":
-        lanes, processors = max(triton.next_power_of_2(dim), 32), 8
-        if device.type == "cuda":
-            processors = torch.cuda.get_device_properties(device).multi_processor_count
+        lanes = max(triton.next_power_of_2(dim), 32)
         queries = 64 if lanes * itemsize <= 512 else 16
-        return cls(kv_heads, heads // kv_heads, queries, lanes, 2 * processors)
+        shape = cls(kv_heads, heads // kv_heads, queries, lanes, 16)
+        if device.type != "cuda":
+            return shape
+        card: Any = torch.cuda.get_device_properties(device)
+        return shape._replace(
+            programs=2 * card.multi_processor_count,
+            memory=card.shared_memory_per_block_optin,
+        )
 
 
 class Shares(NamedTuple):

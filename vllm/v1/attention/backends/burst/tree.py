@@ -193,8 +193,10 @@ def _tree_attention_kernel(
 
 
 def choose_tiling(shape: Geometry, itemsize: int) -> dict[str, int]:
-    """Within the 99 KiB of shared memory that every card has."""
-    return {"KEYS": 64 if shape.lanes * itemsize <= 256 else 32, "num_stages": 3}
+    """Measured on an H200. The page table's loads take up two of the stages."""
+    tile_bytes = 32 << 10 if shape.memory > 200 << 10 else 16 << 10
+    keys = tile_bytes // (2 * shape.lanes * itemsize)
+    return {"KEYS": min(max(keys, 16), 64), "num_stages": 5 if keys >= 16 else 2}
 
 
 def tree_attention_triton(

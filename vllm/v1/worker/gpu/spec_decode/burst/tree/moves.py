@@ -63,7 +63,9 @@ class Movable:
         self.tensors, self.offsets = tensors, None
         if len(tensors) > 1:
             gaps = [(x.data_ptr() - first.data_ptr()) // x.itemsize for x in tensors]
-            self.offsets = torch.tensor(gaps, device=first.device)
+            self.offsets = torch.tensor(gaps, device="cpu").to(
+                first.device, non_blocking=True
+            )
 
     @classmethod
     def of_rows(cls, matrix: torch.Tensor) -> "Movable":
