@@ -25,11 +25,10 @@ from benchmarks.report import Report
 from benchmarks.trees import editing_prompts
 from benchmarks.verify import SAMPLINGS
 from vllm import SamplingParams
-from vllm.entrypoints.burst.counters import read_counters
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, shipped_config
 
 # By requests at a time: those that must finish.
-LOADS = {1: 24, 4: 40, 16: 80, 64: 192, 128: 320}
+LOADS = {1: 16, 4: 32, 16: 64, 64: 128, 128: 192}
 KINDS = {"greedy": SAMPLINGS["greedy"], "sampled": SAMPLINGS["top-k and top-p"]}
 MAX_TOKENS, LONGEST_PROMPT, CACHE_BYTES = 192, 1024, 9 << 30
 # Up to this load plain decoding is slow, and as fast on any text, so it does less.
@@ -51,20 +50,12 @@ class Run(NamedTuple):
     tokens_a_second: float
     first_token_ms: float
     tokens_a_step: float
-    drafts_a_step: float
     replies: dict[int, list[int]]
-
-
-def _counts(llm):
-    name = "vllm:spec_decode_num_verified_tokens"
-    counts = read_counters(llm)
-    counts["verified"] = sum(m.value for m in llm.get_metrics() if m.name == name)
-    return counts
 
 
 def serve(llm, prompts, load, wanted, sampling, stop):
     """Keeps `load` requests open until `wanted` have finished, and drops the rest."""
-    engine, waiting, before = llm.llm_engine, enumerate(prompts), _counts(llm)
+    engine, waiting, steps = llm.llm_engine, enumerate(prompts), 0
     opened, waits, texts, finished = {}, {}, {}, {}
     began = time.perf_counter()
     while len(finished) < wanted:
@@ -75,7 +66,7 @@ def serve(llm, prompts, load, wanted, sampling, stop):
             opened[index] = time.perf_counter()
             engine.add_request(str(index), {"prompt_token_ids": prompt}, params)
         for output in engine.step():
-            index = int(output.request_id)
+            index, steps = int(output.request_id), steps + 1
             waits.setdefault(index, time.perf_counter() - opened[index])
             texts[index] = output.outputs[0].token_ids
             if output.finished:
@@ -86,15 +77,13 @@ def serve(llm, prompts, load, wanted, sampling, stop):
     while engine.has_unfinished_requests():
         engine.step()
     torch.cuda.synchronize()
-    counts = _counts(llm) - before
-    steps = max(counts["steps"], 1)
+    tokens = sum(map(len, texts.values()))
     # The first requests all arrive at once, and wait for each other.
     later = [wait for index, wait in waits.items() if index >= load] or waits.values()
     return Run(
-        sum(map(len, texts.values())) / seconds,
+        tokens / seconds,
         1e3 * median(later),
-        1 + counts["accepted"] / steps,
-        counts["verified"] / steps,
+        (tokens - len(texts)) / (steps - len(texts)),
         finished,
     )
 
@@ -130,7 +119,6 @@ def start(side, target, draft):
         speculative_config=spec,
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
-        disable_log_stats=False,
         max_model_len=2048,
         max_num_seqs=max(LOADS),
         max_num_batched_tokens=8192,
@@ -175,7 +163,7 @@ def compare(report, case, engines, prompts, load, wanted, sampling, stop):
         runs[side] = engine.call(serve, prompts, load, wanted * share, sampling, stop)
     ours, stock = runs.pop("ours"), runs.get("stock")
     speeds = {side: run.tokens_a_second for side, run in runs.items()}
-    details = dict(tokens_a_step=ours.tokens_a_step, drafts_a_step=ours.drafts_a_step)
+    details = dict(tokens_a_step=ours.tokens_a_step)
     if stock:
         details["stock_tokens_a_step"] = stock.tokens_a_step
     baseline = max(speeds.get(side, 0) for side in ("plain", "stock"))
@@ -227,9 +215,9 @@ def main():
         costs = (engines[side].call(start_up_and_memory) for side in ("stock", "ours"))
         for (case, unit), *both in zip(COSTS.items(), *costs, strict=True):
             report.add(case, *both, unit)
-        row("editing", SIDES, edits, 1, 15)
+        row("editing", SIDES, edits, 1, 12)
         engines["ours"].call(randomize_draft, draft)
-        for load, wanted in {1: 4, 16: 32, 128: 192}.items():
+        for load, wanted in {1: 3, 16: 32, 128: 128}.items():
             row("random draft", ["plain", "ours"], mixed, load, wanted)
     assert share > 0.9, "In bf16 near-ties flip, but not this often."
 

@@ -32,7 +32,7 @@ from vllm.model_executor.kernels.burst.head import Sketch
 from vllm.model_executor.kernels.burst.head import kernels as head
 from vllm.model_executor.kernels.burst.norm_rope import norm_rope_triton
 from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm_triton
-from vllm.v1.attention.backends.burst import shares
+from vllm.v1.attention.backends.burst import shares, tree
 from vllm.v1.attention.backends.burst.tree import Work, tree_attention_triton
 from vllm.v1.worker.gpu.spec_decode.burst.block_layout import lay_out_triton
 from vllm.v1.worker.gpu.spec_decode.burst.lookup.kernels import look_up
@@ -124,6 +124,7 @@ def compile_draft_kernels():
 
 
 def compile_tree_kernels():
+    tree.can_overlap = overlap.can_overlap
     for dim, dtype, cache, window in [
         (128, torch.bfloat16, FP8, None),
         (128, torch.bfloat16, torch.bfloat16, None),

@@ -46,17 +46,21 @@ class Probe:
 
     def record_candidates(self):
         """Of the batch's first request: its text's length, and the draft's logits."""
-        trees, self.candidates = self.model_runner.speculator.trees, []
+        runner, self.candidates = self.model_runner, []
+        speculator = runner.speculator
 
-        def plan(found, matches, requests, *rest):
-            length = int(requests.lengths[requests.slots[0]])
-            self.candidates.append((length, trees.candidates.logits[0].cpu().clone()))
-            type(trees).plan(trees, found, matches, requests, *rest)
+        def propose(batch, *args, **named):
+            drafts = type(speculator).propose(speculator, batch, *args, **named)
+            if named["num_speculative_tokens"]:
+                length = int(runner.req_states.total_len.gpu[batch.idx_mapping[0]])
+                logits = speculator.trees.candidates.logits[0]
+                self.candidates.append((length, logits.cpu().clone()))
+            return drafts
 
-        trees.plan = plan
+        speculator.propose = propose
 
     def take_candidates(self):
-        del self.model_runner.speculator.trees.plan
+        del self.model_runner.speculator.propose
         return self.candidates
 
     def step_times(self):

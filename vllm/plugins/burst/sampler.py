@@ -78,7 +78,9 @@ class BurstRejectionSampler(RejectionSampler):
 
     def take_trees(self, trees: TokenTrees, dtype: torch.dtype) -> None:
         self.trees, states = trees, self.sampler.sampling_states
-        if (device := trees.is_chain.device).type != "cuda":
+        device, rows = trees.is_chain.device, trees.buffers.nodes.numel()
+        self.counting = torch.arange(rows + 1, dtype=torch.int32, device=device)
+        if device.type != "cuda":
             return
         # One request with no rows compiles the draws of every kind.
         ints = torch.zeros(2, dtype=torch.int32, device=device)
@@ -177,7 +179,7 @@ class BurstRejectionSampler(RejectionSampler):
         """The token that plain decoding would draw from each row, with no processor."""
         states = self.sampler.sampling_states
         alone = Batch(
-            torch.arange(len(logits) + 1, dtype=torch.int32, device=logits.device),
+            self.counting[: len(logits) + 1],
             batch.expanded_idx_mapping,
             batch.input_ids,
             batch.positions,

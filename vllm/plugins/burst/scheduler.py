@@ -2,7 +2,7 @@
 
 import time
 from functools import wraps
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,28 +16,30 @@ from vllm.v1.worker.gpu.spec_decode.burst.ledger import Report
 
 # On a `SchedulerOutput`: the rows of all requests that decode.
 ROWS = "burst_rows"
+# A choice stands for this long, since at low load the host has little time to spare.
+STEPS_A_CHOICE = 4
 
 
 class Outcome(NamedTuple):
     """Of each request that had drafts in a step, and still wants its tokens."""
 
-    verified: np.ndarray
-    accepted: np.ndarray
-    credits: np.ndarray  # the ledger's bits, for the drafts that were accepted
+    verified: list[int]
+    accepted: list[int]
+    credits: list[int]  # the ledger's bits, for the drafts that were accepted
 
     @classmethod
     def of(cls, scheduler: Any, step: SchedulerOutput, output: Any) -> "Outcome":
         drafts, live = step.scheduled_spec_decode_tokens, scheduler.requests
-        report, rows = output.report, []
+        report, outcome = output.report, cls([], [], [])
         if report.credits is not None:
             credits = report.credits[report.slots].tolist()
             for index, name in enumerate(output.req_ids):
                 tokens = len(output.sampled_token_ids[index])
                 if tokens and name in drafts and name in live:
-                    verified = output.num_verified_tokens_per_req[index]
-                    bits = credits[index] & ((1 << min(tokens, 63)) - 1)
-                    rows.append((verified, tokens - 1, bits))
-        return cls(*np.array(rows, dtype=np.int64).reshape(-1, 3).T)
+                    outcome.verified.append(output.num_verified_tokens_per_req[index])
+                    outcome.accepted.append(tokens - 1)
+                    outcome.credits.append(credits[index] & ((1 << tokens) - 1))
+        return outcome
 
 
 def _load(step: SchedulerOutput, requests: int) -> Load:
@@ -66,22 +68,47 @@ class Planner:
             None  # At the last output, if the engine stayed busy.
         )
 
+        self.recent: list[tuple[Outcome, Report]] = []
+        self.chosen: dict[tuple[int, int | None], int] = {}
+
     def plan(self, step: SchedulerOutput) -> None:
         """This step's rows, and the drafts that it makes for the next."""
-        if not step.num_scheduled_tokens:
+        if not (requests := len(step.num_scheduled_tokens)):
             return
-        load = _load(step, len(step.num_scheduled_tokens))
-        step.num_spec_tokens_to_schedule = self.budget.width(load)
+        step.num_spec_tokens_to_schedule = self._choose(step, requests, None)
         if self.budget.menu.has_trees and step.scheduled_spec_decode_tokens:
-            requests, prefill_rows = _decoding(step)
-            load = load._replace(requests=requests)
-            setattr(step, ROWS, self.budget.rows(load, prefill_rows))
+            setattr(step, ROWS, self._choose(step, *_decoding(step)))
+
+    def _choose(self, step: SchedulerOutput, requests: int, prefill: int | None) -> int:
+        if (requests, prefill) not in self.chosen:
+            budget, load = self.budget, _load(step, requests)
+            choice = (
+                budget.width(load) if prefill is None else budget.rows(load, prefill)
+            )
+            self.chosen[requests, prefill] = choice
+        return self.chosen[requests, prefill]
+
+    def _update_budget(self) -> None:
+        outcomes, reports = zip(*self.recent, strict=True)
+        verified, accepted, _ = (
+            np.array([*chain(*part)]) for part in zip(*outcomes, strict=True)
+        )
+        tallies = [report.tally for report in reports if report.tally is not None]
+        self.budget.observe(
+            verified, accepted, tallies[-1] if tallies else None, len(reports)
+        )
+        self.recent, self.chosen = [], {}
 
     def learn(self, step: SchedulerOutput, output: Any, outcome: Outcome) -> None:
         report: Report = output.report
         if report.has_trees != self.budget.menu.has_trees:
-            self.budget = Budget(Menu.of(self.config, report.has_trees))
-        self.budget.observe(outcome.verified, outcome.accepted, report.tally)
+            self.budget, self.chosen = (
+                Budget(Menu.of(self.config, report.has_trees)),
+                {},
+            )
+        self.recent.append((outcome, report))
+        if len(self.recent) == STEPS_A_CHOICE:
+            self._update_budget()
         before, self.clock = self.clock, time.perf_counter()
         requests, prefill_rows = _decoding(step)
         verified = output.num_verified_tokens_per_req
@@ -112,14 +139,14 @@ def attach(scheduler: Any, is_auto: bool) -> None:
         if planner:
             planner.learn(step, output, outcome)
         if watch := getattr(scheduler, "collapse_watch", None):
-            watch.discount(int(np.count_nonzero(outcome.credits & 3)))
+            watch.discount(sum(bits & 3 > 0 for bits in outcome.credits))
         results = update(step, output)
         for result in results.values():
             stats = (
                 result.scheduler_stats and result.scheduler_stats.spec_decoding_stats
             )
             if stats:
-                looked_up = sum((n >> 1).bit_count() for n in outcome.credits.tolist())
+                looked_up = sum((n >> 1).bit_count() for n in outcome.credits)
                 pairs = zip_longest(output.report.times, times_sent, fillvalue=0)
                 # See metrics.py.
                 stats.num_draft_tokens_per_pos += [

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vllm.config import CUDAGraphMode, get_layers_from_vllm_config
+from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.drafters.layers import cache_scales, has_plain_cache
 from vllm.model_executor.kernels.burst.activations import FP8
@@ -71,6 +72,8 @@ class TreeAttention:
 
     def __init__(self, runner: Any, trees: TokenTrees):
         self.trees, self.nodes = trees, trees.trees.depths.shape[1]
+        self.buffers = runner.input_buffers
+        self.shared_for: object = None
         self.is_needed, self.works = False, dict[Geometry, Work]()
         for layer in trees.layers.values():
             sizes = layer.num_heads, layer.num_kv_heads, layer.head_size
@@ -92,23 +95,25 @@ class TreeAttention:
         self.trees.spread(batch)
         longest = int(batch.num_scheduled_tokens.max())
         self._serve_up_to(SHORT_PREFILL if longest <= SHORT_PREFILL else self.nodes)
-        starts = batch.query_start_loc[: batch.num_reqs + 1]
-        for shape, shares, most_rows in self.works.values():
-            share_out(
-                starts, batch.seq_lens[: batch.num_reqs], most_rows, shape, shares.table
-            )
 
     def prepare_capture(self) -> None:
         self.is_needed = True
         self._serve_up_to(self.nodes)
         self.trees.trees.slots.fill_(-1)
-        for work in self.works.values():
-            work.shares.table.zero_()
+
+    def _share_out(self) -> bool:
+        """In the first layer of a pass, so that a CUDA graph has it too."""
+        if self.shared_for is (context := get_forward_context()):
+            return False
+        self.shared_for, starts = context, self.buffers.query_start_loc
+        for shape, shares, most_rows, _ in self.works.values():
+            share_out(starts, self.buffers.seq_lens, most_rows, shape, shares.table)
+        return True
 
     def _serve_up_to(self, rows: int) -> None:
-        self.works = {
-            s: work._replace(most_rows=rows) for s, work in self.works.items()
-        }
+        for shape, work in self.works.items():
+            if work.most_rows != rows:
+                self.works[shape] = work._replace(most_rows=rows)
 
     def _take_over(self, layer: Attention, shape: Geometry) -> None:
         """This runs inside the base's attention op, which is never compiled."""
@@ -120,6 +125,8 @@ class TreeAttention:
             if not self.is_needed or batch is None or batch.max_query_len == 1:
                 return stock(*args, output=output, **named)
             work = self.works[shape]
+            if self._share_out():
+                work = work._replace(is_settled=False)
             if batch.max_query_len > work.most_rows:
                 stock(*args, output=output, **named)
             paged = Paged(
@@ -158,6 +165,7 @@ def attach(runner: Any) -> None:
         speculator.ledger,
     )
     speculator.trees, attention = trees, TreeAttention(runner, trees)
+    speculator.states = runner.req_states
     runner.rejection_sampler.take_trees(trees, runner.model_config.head_dtype)
     state = runner.model_state
     prepare, prepare_dummy = state.prepare_inputs, state.prepare_dummy_inputs

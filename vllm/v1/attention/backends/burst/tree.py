@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm.model_executor.kernels.burst.overlap import await_inputs, overlap_options
+from vllm.model_executor.kernels.burst.overlap import await_inputs, can_overlap
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.shares import (
     END,
@@ -43,11 +43,13 @@ class Paged(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What `share_out` gave for this step, some launches ago."""
+    """What `share_out` gave for this step."""
 
     shape: Geometry
     shares: Shares
     most_rows: int
+    # A kernel that starts early reads the table before the last launch has ended.
+    is_settled: bool = True
 
 
 @triton.jit
@@ -211,7 +213,9 @@ def tree_attention_triton(
     requests, nodes = len(paged.query_starts) - 1, trees.depths.shape[1]
     tokens, heads, dim = query.shape
     assert query.stride()[1:] == out.stride()[1:] == (dim, 1)
-    overlap = overlap_options(out.device) if work else {"OVERLAP": False}
+    overlap = {"OVERLAP": can_overlap(out.device)}
+    if overlap["OVERLAP"] and work and work.is_settled:
+        overlap["launch_pdl"] = True
     if work is None:
         shape = Geometry.of(heads, paged.cache.shape[1], dim, out.itemsize, out.device)
         work = Work(shape, Shares.allocate(shape, requests, out.device), nodes)

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.lean import LeanSpeculator
 from vllm.v1.worker.gpu.spec_decode.burst.ledger import Ledger
 from vllm.v1.worker.gpu.spec_decode.burst.lookup import ContextLookup, Findings, Texts
 from vllm.v1.worker.gpu.spec_decode.burst.tree import Requests, TokenTrees
+from vllm.v1.worker.gpu.states import RequestState
 
 
 class Step(NamedTuple):
@@ -44,6 +45,9 @@ class PlanningSpeculator(LeanSpeculator):
                 self.max_num_reqs, vocab_size, device, self.ledger.credits
             )
         self.trees: TokenTrees | None = None  # Given by the plugin, if the target can.
+        # With trees: what a graph reads, where the step's own tensors would move.
+        self.states: RequestState | None = None
+        self.num_sampled = torch.zeros_like(self.idx_mapping, dtype=torch.int32)
         self.has_grammar = np.zeros(self.max_num_reqs, dtype=bool)
         self.has_new_requests = False
         self.step: Step | None = None  # Set by a real step, and never by a dummy one.
@@ -68,6 +72,8 @@ class PlanningSpeculator(LeanSpeculator):
             # Grammars and logits processors take the drafts for one text.
             is_chain = self.has_grammar | sampler.may_mask_logits
             self.trees.is_chain.copy_(async_tensor_h2d(is_chain, self.device))
+            self.temperature.copy_(sampler.sampling_states.temperature.gpu)
+            self.seeds.copy_(sampler.sampling_states.seeds.gpu)
             groups = self.kv_cache_config.kv_cache_groups
             self.trees.find_caches(group.layer_names for group in groups)
         self.has_new_requests = False
@@ -89,25 +95,28 @@ class PlanningSpeculator(LeanSpeculator):
         if step is None or not wanted:
             return out
         batch, states = step.batch, step.sampler.req_states
-        lengths = states.total_len.gpu
+        # The newest token has not been through the target.
+        longest = int(batch.seq_lens_cpu_upper_bound[: len(drafts)].max()) + 1
+        self.plan(drafts, states, batch.idx_mapping, step.num_sampled, longest)
+        return out
+
+    def plan(
+        self,
+        drafts: torch.Tensor,
+        states: RequestState,
+        slots: torch.Tensor,
+        num_sampled: torch.Tensor,
+        longest: int,
+    ) -> None:
+        """Fills `findings.chain`. A CUDA graph can record this."""
+        out, found, matches = self.findings
+        out, lengths = out[: len(drafts)], states.total_len.gpu
         if self.lookup:
-            texts = Texts(
-                states.all_token_ids.gpu, lengths, batch.idx_mapping, step.num_sampled
-            )
-            # The newest token has not been through the target.
-            longest = int(batch.seq_lens_cpu_upper_bound[: len(drafts)].max()) + 1
+            texts = Texts(states.all_token_ids.gpu, lengths, slots, num_sampled)
             self.lookup(texts, longest, drafts, self.findings)
         else:
             out.zero_()[:, : drafts.shape[1]] = drafts
         if self.trees:
-            settings = step.sampler.sampling_states
-            requests = Requests(
-                batch.idx_mapping,
-                self.trees.is_chain,
-                lengths,
-                settings.temperature.gpu,
-                settings.seeds.gpu,
-            )
-            _, found, matches = self.findings
-            self.trees.plan(found, matches, requests, out, step.num_sampled)
-        return out
+            is_chain = self.trees.is_chain
+            requests = Requests(slots, is_chain, lengths, self.temperature, self.seeds)
+            self.trees.plan(found, matches, requests, out, num_sampled)

@@ -36,6 +36,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManag
 
 # A budget seldom gives a few requests more rows than this between them.
 USUAL_ROWS = 256
+EAGER_ROWS = 1, 2, 16, 17, 64, 65, 128, 129, 256
 
 logger = init_logger(__name__)
 
@@ -139,14 +140,26 @@ class BlockSpeculator(PlanningSpeculator):
             if metadata is not None and self.supports_decode_metadata_update:
                 self.cache.refresh_metadata(metadata)
 
+        def draft_and_plan(
+            count: int, _: int, metadata: Any, slots: Any, *unused: Any
+        ) -> None:
+            self._draft(count, metadata, slots)
+            if self.states:
+                drafts, owners = self.draft_tokens[:count], self.idx_mapping[:count]
+                self.plan(
+                    drafts, self.states, owners, self.num_sampled, self.max_model_len
+                )
+
         # Capturing runs the pass, which must leave the cache and proposals alone.
         self.idx_mapping.fill_(-1)
         for _, context_slots, _ in self.cache:
             context_slots.fill_(NO_SLOT.value)
+        # Context outside a graph has kernels for a few rows too. Compile them now.
+        for rows in EAGER_ROWS if len(self.features) else ():
+            size = min(rows, self.max_num_tokens), self.draft.feature_size
+            self._write_context(self.features.new_zeros(size), slice(size[0]))
         self.graphs.capture(
-            lambda num_blocks, _, metadata, slots, *unused: self._draft(
-                num_blocks, metadata, slots
-            ),
+            draft_and_plan,
             self.input_buffers,
             self.block_tables,
             self.attn_groups,
@@ -241,7 +254,12 @@ class BlockSpeculator(PlanningSpeculator):
                 self.cache.refresh_kernel_tables()
             else:
                 self._attention_metadata(input_batch, num_blocks)
+            if self.states:
+                self.num_sampled[:count] = num_sampled
             self.graphs.run_fullgraph(graph)
+            if self.states:
+                self.step = None
+                return self.findings.chain[:count]
         elif wanted:
             slots = self.block_tables.slot_mappings[:, : count * width]
             self._draft(
@@ -319,7 +337,9 @@ class BlockSpeculator(PlanningSpeculator):
         rows = min(num_blocks * (self.num_verified + 1), self.max_num_tokens)
         if self.options.verify_budget != "auto":
             return rows
-        return min(rows, max(num_blocks * (self.num_speculative_steps + 1), USUAL_ROWS))
+        rows = min(rows, max(num_blocks * (self.num_speculative_steps + 1), USUAL_ROWS))
+        # What follows these rows is then aligned, and needs no kernels of its own.
+        return min(rows + -rows % 16, self.max_num_tokens)
 
     def _layout(self, context_slots: torch.Tensor, block_slots: torch.Tensor) -> Layout:
         buffers = self.input_buffers

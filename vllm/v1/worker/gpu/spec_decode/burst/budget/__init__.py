@@ -11,7 +11,7 @@ import numpy as np
 
 from vllm.v1.worker.gpu.spec_decode.burst.budget.costs import StepCosts
 from vllm.v1.worker.gpu.spec_decode.burst.budget.menu import Choices, Menu
-from vllm.v1.worker.gpu.spec_decode.burst.budget.odds import ChainOdds, TreeOdds
+from vllm.v1.worker.gpu.spec_decode.burst.budget.odds import FADING, ChainOdds, TreeOdds
 
 __all__ = ["Budget", "Load", "Menu"]
 
@@ -59,18 +59,23 @@ class Budget:
         return int(choices.rows[1 + (tokens - worth * times)[1:].argmax()])
 
     def observe(
-        self, verified: np.ndarray, accepted: np.ndarray, tally: np.ndarray | None
+        self,
+        verified: np.ndarray,
+        accepted: np.ndarray,
+        tally: np.ndarray | None,
+        steps: int = 1,
     ) -> None:
-        """Each step, with an entry for each request that had drafts scheduled."""
-        self.step += 1
-        self.odds.observe(verified, accepted, tally)
+        """With an entry for each step of a request that had drafts scheduled."""
+        self.step += steps
+        self.odds.observe(verified, accepted, tally, FADING**steps)
         self.expected = self.odds.expected()
 
     def observe_time(self, load: Load, rows: int, seconds: float) -> None:
         """Of a step with no prefill, and the draft pass before it."""
         choices = self.menu.choices(load.requests)
-        for index in np.flatnonzero(choices.rows == rows):
-            ratio = seconds / choices.guesses[index]
+        if rows in (offered := choices.rows.tolist()):
+            index = offered.index(rows)
+            ratio = seconds / float(choices.guesses[index])
             self.costs[load.kind].observe(choices.sizes[index], ratio, self.step)
 
     def _tokens(self, load: Load, choices: Choices) -> np.ndarray:
@@ -85,7 +90,9 @@ class Budget:
     ) -> int:
         best = first + int(rates[first:].argmax())
         if self.step % ROUND >= ROUND - TRIAL:
-            for index in (best, best - 1, best + 1):
+            # A step with no draft may be much quicker on the host than any guess.
+            plain = [0] * bool(rates[best] < 2 * rates[0])
+            for index in (best, *plain, best - 1, best + 1):
                 if first <= index < len(rates) and self.costs[load.kind].is_due(
                     choices.sizes[index], self.step
                 ):

@@ -23,12 +23,16 @@ class ChainOdds:
         self.reached, self.right = np.zeros((2, most))
 
     def observe(
-        self, verified: np.ndarray, accepted: np.ndarray, tally: np.ndarray | None
+        self,
+        verified: np.ndarray,
+        accepted: np.ndarray,
+        tally: np.ndarray | None,
+        fading: float = FADING,
     ) -> None:
         places = np.arange(len(self.right))[:, None]
         reached = places < np.minimum(verified, accepted + 1)
-        self.reached = FADING * self.reached + reached.sum(1)
-        self.right = FADING * self.right + (places < accepted).sum(1)
+        self.reached = fading * self.reached + reached.sum(1)
+        self.right = fading * self.right + (places < accepted).sum(1)
 
     def expected(self) -> np.ndarray:
         """[most + 1]"""
@@ -52,11 +56,15 @@ class TreeOdds:
         self.tally = np.zeros(LEVELS, dtype=np.int64)
 
     def observe(
-        self, verified: np.ndarray, accepted: np.ndarray, tally: np.ndarray | None
+        self,
+        verified: np.ndarray,
+        accepted: np.ndarray,
+        tally: np.ndarray | None,
+        fading: float = FADING,
     ) -> None:
         """`tally` counts the nodes ever planned, up to each level."""
-        self.curves, self.plans = FADING * self.curves, FADING * self.plans
-        self.promised, self.accepted = FADING * self.promised, FADING * self.accepted
+        self.curves, self.plans = fading * self.curves, fading * self.plans
+        self.promised, self.accepted = fading * self.promised, fading * self.accepted
         if tally is None or not len(verified):
             return
         nodes, self.tally = np.append(0, tally - self.tally), tally.copy()

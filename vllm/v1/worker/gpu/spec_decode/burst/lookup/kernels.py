@@ -23,7 +23,11 @@ def _match_kernel(
 ) -> None:
     request, tile = tl.program_id(0), tl.program_id(1)
     slot = tl.load(texts.slots + request).to(tl.int64)
+    if slot < 0:
+        return
     text, count = texts.tokens + slot * text_stride, tl.load(texts.lengths + slot)
+    if tile * TILE >= count:
+        return
     place = tile * TILE + tl.arange(0, TILE)
     size, matching = tl.zeros([TILE], tl.int64), place < count
     for back in tl.static_range(1, LONGEST_MATCH + 1):
@@ -54,6 +58,8 @@ def _choose_kernel(
 ) -> None:
     request, lane, tile = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, TILES)
     slot = tl.load(texts.slots + request).to(tl.int64)
+    if slot < 0:
+        return
     text, count = texts.tokens + slot * text_stride, tl.load(texts.lengths + slot)
     sampled, depth = (
         tl.load(texts.num_sampled + request),
@@ -66,7 +72,13 @@ def _choose_kernel(
     record = tl.load(disputes.records + slot) + tl.where(settled, won, 0)
     record = tl.minimum(tl.maximum(record, -MOST_RECORD), MOST_RECORD)
 
-    best = tl.max(tl.load(matches_ptr + request * tiles + tile, tile < tiles, 0))
+    best = tl.max(
+        tl.load(
+            matches_ptr + request * tiles + tile,
+            (tile < tiles) & (tile * TILE < count),
+            0,
+        )
+    )
     size, place = (best >> 32).to(tl.int32), (best & 0x7FFFFFFF).to(tl.int32)
     found = tl.load(text + place + lane % tl.maximum(count - place, 1))
     found = tl.minimum(tl.maximum(found, 0), vocab_size - 1)

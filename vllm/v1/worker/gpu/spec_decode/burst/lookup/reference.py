@@ -35,6 +35,8 @@ def look_up(
 ) -> None:
     length, lanes = drafts.shape[1], torch.arange(out.chain.shape[1]).to(drafts)
     for request, slot in enumerate(texts.slots.tolist()):
+        if slot < 0:
+            continue
         text = texts.tokens[slot, : texts.lengths[slot]]
         sampled, depth = int(texts.num_sampled[request]), int(disputes.depths[slot])
         if 0 < depth <= sampled:

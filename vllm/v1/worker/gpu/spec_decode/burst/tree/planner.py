@@ -126,6 +126,8 @@ def _plan_kernel(
 ) -> None:
     request = tl.program_id(0).to(tl.int64)
     slot = tl.load(requests.slots + request).to(tl.int64)
+    if slot < 0:
+        return
     node, child = tl.arange(0, LANES), tl.arange(0, CHILDREN)
     is_draft = (node > 0) & (node < NODES)
     if notes is not None:  # noqa: SIM102
@@ -256,7 +258,7 @@ def plan_reference(
     notes: Notes | None = None,
 ) -> None:
     for request, slot in enumerate(requests.slots.tolist()):
-        if notes and not notes.num_sampled[request]:
+        if slot < 0 or (notes and not notes.num_sampled[request]):
             continue
         if requests.is_chain[slot]:
             if notes:
