@@ -25,10 +25,11 @@ def main():
         for key, label in LINES.items():
             ratios = [row[key] / row["baseline"] for row in own]
             panel.plot(list(map(str, LOADS)), ratios, ".-", label=label)
-        panel.set(title=f"{kind.capitalize()}, {saved['device']}", ylim=(0, None))
+        panel.set_title(f"{kind.capitalize()}, {saved['device']}")
         panel.set_xlabel("Requests at a time")
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("Tokens a second, against the\nbetter of stock and plain")
+    panels[0].set_ylim(bottom=0)
     panels[1].legend()
     figure.savefig(RESULTS / "serving.png", dpi=100)
 
