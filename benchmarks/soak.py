@@ -54,7 +54,7 @@ def resident_mib(pid):
 async def tokens_a_step(url, asker, rounds=1):
     """On the same greedy prompts each time, with the server to themselves.
 
-    A budget now and then tries a smaller size, so the best round counts.
+    A budget now and then tries a step too small for a chain, so the best round counts.
     """
     names = "spec_decode_num_accepted_tokens_total", "spec_decode_num_drafts_total"
     await drained(url)

@@ -50,8 +50,10 @@ class Asker:
         )
 
     async def fixed_questions(self):
+        """A penalty gets them chains. A tree's acceptance follows the budget."""
         for question in QUESTIONS:
-            sampling = dict(temperature=0, cache_salt=uuid.uuid4().hex)
+            sampling = dict(temperature=0, presence_penalty=1e-6)
+            sampling["cache_salt"] = uuid.uuid4().hex
             await self.chat(None, question, sampling, max_tokens=32)
 
 
