@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.drafts import SYNTHETIC, mean_error
-from tests.support.engines import ON_GPU, configure, dflash, engine
+from tests.support.engines import EXACT, ON_GPU, configure, dflash, engine
 from tests.support.oracle import Oracle
 from tests.support.quantized import fp8_block, fp8_tensor, mxfp4, nvfp4, quantize
 
@@ -39,6 +39,13 @@ def error_of(oracle, target, spec):
 def test_as_target_and_draft(pair, scheme, kept, bound):
     target, draft = quantize(pair[0], scheme), quantize(pair[1], scheme, kept)
     assert error_of(Oracle(*pair), target, dflash(draft)) < bound
+
+
+def test_small_batches_keep_their_activations_precision(pair):
+    target = quantize(pair[0], fp8_block)
+    options = EXACT | dict(small_batch_linear=True, linear_crossover=64)
+    spec = dflash(pair[1], speculator_options=options)
+    assert error_of(Oracle(*pair), target, spec) < 0.03  # 0.06 with the base's kernel.
 
 
 def test_a_draft_quantized_as_it_loads(pair):

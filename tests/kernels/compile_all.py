@@ -10,6 +10,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from tests.kernels import test_block_gemm
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
 from tests.kernels.test_lookup import lookup_inputs
@@ -27,6 +28,7 @@ from vllm.model_executor.drafters.links import LinkKind
 from vllm.model_executor.kernels.burst import activations, overlap
 from vllm.model_executor.kernels.burst.activations import FP8, Scaled
 from vllm.model_executor.kernels.burst.block_conv import block_conv_triton
+from vllm.model_executor.kernels.burst.block_gemm import block_gemm_triton
 from vllm.model_executor.kernels.burst.cache_write import cache_write_triton
 from vllm.model_executor.kernels.burst.head import Sketch
 from vllm.model_executor.kernels.burst.head import kernels as head
@@ -111,6 +113,9 @@ def compile_draft_kernels():
         some = Scaled(inputs.values[:rows], inputs.scales)
         scaled_gemm_triton(some, inputs, None, x.dtype, rows == 1, rows > 1)
     scaled_gemm_triton(Scaled(x), Scaled.of(x, torch.int8), x[0], x.dtype, False)
+    for outputs, packed in (128, False), (32_768, True):
+        operands = test_block_gemm.operands(1, outputs, 128, packed, CPU, x.dtype)
+        block_gemm_triton(*operands[:3])
     sketch = Sketch.of(x)
     for rows in (1, 64, 128):
         found = head.candidates(x[:rows], sketch, x, 1)

@@ -78,8 +78,10 @@ class BurstConfig(SpeculatorConfig):
         return None
 
     def hash_factors(self) -> list[object]:
-        # MTP's layers are compiled with the projections that the options gave them.
-        ours = [self.speculator_class, Options.of(self.spec_config).draft_weights]
+        # MTP's layers and the target are compiled with the kernels that these choose.
+        options = Options.of(self.spec_config)
+        linear = options.small_batch_linear and options.linear_crossover
+        ours = [self.speculator_class, options.draft_weights, linear]
         return [*super().hash_factors(), *ours]
 
 

@@ -12,6 +12,7 @@ from vllm.plugins.burst import (
     grammars,
     graphs,
     is_enabled,
+    linear,
     reports,
     timing,
     trees,
@@ -72,6 +73,8 @@ def _reach_runners() -> None:
 
 
 def _attach(runner: Any, options: Options) -> None:
+    if options.small_batch_linear:
+        linear.attach(runner.model, options.linear_crossover)
     if options.token_trees:
         trees.attach(runner)
     if is_auto := options.verify_budget == "auto":

@@ -96,7 +96,7 @@ def _scaled_gemm_kernel(
 
 
 @cache
-def _limits(device: torch.device) -> tuple[int, int]:
+def card_limits(device: torch.device) -> tuple[int, int]:
     """Multiprocessors, and the shared memory of each. Without a GPU, an RTX card's."""
     if device.type != "cuda":
         return 170, 99 << 10
@@ -106,7 +106,7 @@ def _limits(device: torch.device) -> tuple[int, int]:
 
 def choose_tiling(x: torch.Tensor, outputs: int, may_split: bool) -> Tiling:
     """One deep pipeline on each multiprocessor, or else several shallow ones."""
-    processors, memory = _limits(x.device)
+    processors, memory = card_limits(x.device)
     rows, tiles = next((n for n in (16, 64) if n >= len(x)), 128), outputs // 64
     if len(x) > rows:
         tiling = Tiling(rows, 128, 128, 3)

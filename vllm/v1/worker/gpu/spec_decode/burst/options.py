@@ -23,6 +23,10 @@ class Options:
     fuse_cache_writes: StrictBool = True
     draft_context: Annotated[int, Field(ge=64, strict=True)] | None = 4096
     time_steps: StrictBool = False
+    # The target's kernels. They are off until they have been timed against the base's.
+    small_batch_experts: StrictBool = False
+    small_batch_linear: StrictBool = False
+    linear_crossover: Annotated[int, Field(ge=1, le=64, strict=True)] = 16
     # Where the user leaves these three out, plugins/burst/defaults.py fills them in.
     context_lookup: StrictBool = False
     token_trees: StrictBool = False

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from tests.support import DEVICE, relative_error
+from vllm.model_executor.kernels.burst import block_gemm
+from vllm.model_executor.kernels.burst.activations import FP8
+from vllm.model_executor.kernels.burst.block_gemm import (
+    block_gemm_reference,
+    block_gemm_triton,
+    can_read,
+)
+
+# The interpreter's bf16 is wrong.
+HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
+
+
+def operands(rows, outputs, depth, packed, device=DEVICE, dtype=HALF):
+    """With the values that the weight stands for. The rows are slices of wider ones."""
+    torch.manual_seed(0)
+    x = torch.randn(rows, depth + 64, dtype=dtype, device=device)[:, 32:-32]
+    weight, blocks = torch.randn(outputs, depth).to(FP8), depth // 128
+    if packed:
+        exponents = torch.randint(122, 128, (outputs, -(-blocks // 4), 4))
+        # DeepGEMM keeps them by column.
+        scales = (exponents << torch.arange(0, 32, 8)).sum(2).int().T.contiguous().T
+        factors = 2.0 ** (exponents.flatten(1) - 127)
+    else:
+        scales = torch.rand(-(-outputs // 128), blocks)
+        factors = scales[torch.arange(outputs) // 128]
+    values = weight.float() * factors[:, torch.arange(depth) // 128]
+    return x, weight.to(device), scales.to(device), values.to(device)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["fp32", "packed"])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "depth", "processors"),
+    [(1, 144, 128, 132), (16, 264, 640, 4), (19, 200, 1152, 1)],
+)
+def test_kernel_equals_reference(rows, outputs, depth, processors, packed, monkeypatch):
+    monkeypatch.setattr(block_gemm, "card_limits", lambda _: (processors, 99 << 10))
+    x, weight, scales, values = operands(rows, outputs, depth, packed)
+    assert can_read(weight, scales)
+    for run in (block_gemm_triton, block_gemm_reference):
+        assert relative_error(run(x, weight, scales), x.float() @ values.T) < 3e-3
+
+
+def test_rows_stored_by_column():
+    x, weight, scales, _ = operands(3, 16, 256, False)
+    by_column = block_gemm_triton(x.T.contiguous().T, weight, scales)
+    assert torch.equal(by_column, block_gemm_triton(x, weight, scales))
+
+
+def test_other_layouts_are_refused():
+    _, weight, scales, _ = operands(1, 256, 384, False)
+    assert not can_read(weight, scales.T)
+    assert not can_read(weight, scales.to(torch.float8_e8m0fnu))
+    assert not can_read(weight[:, :320].contiguous(), scales)
+    assert not can_read(weight.T.contiguous().T, scales)
+    assert not can_read(weight[None], scales[None])

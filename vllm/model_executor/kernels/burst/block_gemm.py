@@ -1,0 +1,144 @@
+"""Products of a few 16-bit rows with FP8 weights that have a scale for each block.
+
+The weights are widened on their way to the tensor cores, so the rows are never
+quantized: that saves a launch, and their rounding.
+"""
+
+import torch
+
+from vllm.model_executor.kernels.burst.activations import FP8
+from vllm.model_executor.kernels.burst.overlap import (
+    await_inputs,
+    overlap_options,
+    start_next,
+)
+from vllm.model_executor.kernels.burst.scaled_gemm import card_limits
+from vllm.triton_utils import tl, triton
+
+BLOCK = tl.constexpr(128)
+ROWS = tl.constexpr(16)
+# The blocks of depth that a program takes at once, one for each warp.
+WARPS = tl.constexpr(4)
+MOST_STAGES = 5
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _block_gemm_kernel(
+    x_ptr: tl.tensor,  # [rows, depth]
+    weight_ptr: tl.tensor,  # [outputs, depth]
+    scales_ptr: tl.tensor,  # see `block_factors`
+    out_ptr: tl.tensor,  # out [rows, outputs]
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    blocks: tl.tensor,  # of the depth
+    x_stride: tl.tensor,
+    scales_row_stride: tl.tensor,
+    scales_column_stride: tl.tensor,
+    PACKED: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    warp, lane = tl.arange(0, WARPS)[:, None, None], tl.arange(0, BLOCK)
+    stored = tl.minimum(output, outputs - 1)[None, :, None]
+    left = weight_ptr + stored.to(tl.int64) * blocks * BLOCK + lane[None, None, :]
+    right = x_ptr + row[None, None, :] * x_stride + lane[None, :, None]
+    if PACKED:
+        scales_ptr += stored * scales_row_stride
+    else:
+        scales_ptr += tl.program_id(1) * OUTPUTS // BLOCK * scales_row_stride
+    await_inputs(OVERLAP)
+    start_next(OVERLAP)
+
+    # Sharing the depth among warps fills the card from a narrow layer, with no atomics.
+    totals = tl.zeros([WARPS, OUTPUTS, ROWS], tl.float32)
+    for first in tl.range(0, blocks, WARPS, num_stages=STAGES):
+        block = first + warp
+        inside = block < blocks
+        a = tl.load(left + block * BLOCK, inside, 0.0)
+        b = tl.load(right + block * BLOCK, inside & (row < rows)[None, None, :], 0.0)
+        if PACKED:
+            word = tl.load(scales_ptr + block // 4 * scales_column_stride, inside, 0)
+            exponent = word >> block % 4 * 8 & 255
+            factor = (exponent << 23).to(tl.float32, bitcast=True)
+        else:
+            factor = tl.load(scales_ptr + block * scales_column_stride, inside, 0.0)
+        # Straight from FP8 to bf16 compiles to an instruction slower than the memory.
+        a = a.to(tl.float16).to(tl.float32).to(b.dtype)
+        totals += factor * tl.dot(a, b, input_precision="ieee")
+
+    places = out_ptr + row[None, :] * outputs + output[:, None]
+    wanted = (row < rows)[None, :] & (output < outputs)[:, None]
+    tl.store(places, tl.sum(totals, 0), wanted)
+
+
+def is_packed(scales: torch.Tensor) -> bool:
+    return scales.dtype == torch.int32
+
+
+def can_read(weight: torch.Tensor, scales: torch.Tensor) -> bool:
+    """Whether these are in one of the layouts of `block_factors`."""
+    if weight.dim() != 2 or weight.dtype != FP8 or not weight.is_contiguous():
+        return False
+    outputs, blocks = len(weight), weight.shape[1] / BLOCK.value
+    if is_packed(scales):
+        return blocks % 1 == 0 and scales.shape == (outputs, -(-blocks // 4))
+    shape = triton.cdiv(outputs, BLOCK.value), blocks
+    return scales.dtype == torch.float32 and scales.shape == shape
+
+
+def block_factors(scales: torch.Tensor, outputs: int, blocks: int) -> torch.Tensor:
+    """[outputs, blocks], from a checkpoint's fp32 scales or from packed ones.
+
+    On Blackwell, DeepGEMM gives each output its own exponents, four to an int32.
+    """
+    if not is_packed(scales):
+        return scales.repeat_interleave(BLOCK.value, 0)[:outputs]
+    exponents = scales.flatten().view(torch.uint8).view(outputs, -1)[:, :blocks]
+    return (exponents.float() - 127).exp2()
+
+
+def block_gemm_reference(
+    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
+) -> torch.Tensor:
+    blocks = weight.float().unflatten(1, (-1, BLOCK.value))
+    factors = block_factors(scales, *blocks.shape[:2])
+    return (x.float() @ (blocks * factors[..., None]).flatten(1).T).to(x.dtype)
+
+
+def block_gemm_triton(
+    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
+) -> torch.Tensor:
+    x = x if x.stride(1) == 1 else x.contiguous()
+    (outputs, depth), (processors, memory) = weight.shape, card_limits(x.device)
+    # Every program reads all of `x`, so tiles are as wide as still fills the card.
+    tile = next((n for n in (64, 32) if outputs >= 2 * n * processors), 16)
+    stage = WARPS.value * BLOCK.value * (tile + ROWS.value * x.itemsize)
+    out = x.new_empty(len(x), outputs)
+    _block_gemm_kernel[triton.cdiv(len(x), ROWS.value), triton.cdiv(outputs, tile)](
+        x,
+        weight,
+        scales,
+        out,
+        len(x),
+        outputs,
+        depth // BLOCK.value,
+        x.stride(0),
+        *scales.stride(),
+        PACKED=is_packed(scales),
+        OUTPUTS=tile,
+        # Two programs share a multiprocessor where it has the memory.
+        STAGES=max(2, min(MOST_STAGES, memory // (2 * stage) + 1)),
+        num_warps=WARPS.value,
+        **overlap_options(x.device),
+    )
+    return out
+
+
+def block_gemm(
+    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
+) -> torch.Tensor:
+    """[rows, outputs]"""
+    return (block_gemm_triton if x.is_cuda else block_gemm_reference)(x, weight, scales)
