@@ -13,7 +13,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import tiny
+from tests.support import SMOLLM2, tiny
+from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, fetch_target
 from vllm.platforms import current_platform
 
 # Resolving the platform turns Triton's interpreter on, so it precedes any kernel.
@@ -60,3 +61,9 @@ def target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def draft(tmp_path_factory):
     return tiny.save_draft(tmp_path_factory.mktemp("draft"))
+
+
+@pytest.fixture(scope="session")
+def downloaded_smollm2():
+    if SMOLLM2 == SHIPPED_TARGET:
+        fetch_target()

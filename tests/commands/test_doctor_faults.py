@@ -21,6 +21,7 @@ from vllm.entrypoints.burst.doctor.second_opinion import SecondOpinion
 from vllm.entrypoints.burst.prompt_file import read_prompts
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 
+pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
 TAPS, DEPTH = [1, 8, 15, 22, 28], 30
 TAPS_KEY = "dflash_config.target_layer_ids"
 

@@ -27,6 +27,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.gpu.spec_decode.burst.budget import Budget
 from vllm.v1.worker.gpu.spec_decode.burst.step_timer import PARTS
 
+pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
 DRAFT = SHIPPED_DRAFTS["dflash"]
 PROMPTS = [
     "Ann has 14 pencils and buys 3 packs of 6. How many pencils has she now?",

@@ -19,6 +19,7 @@ from vllm import SamplingParams
 from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.model_executor.drafters.shipped import shipped_config
 
+pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
 PROMPTS = [
     "A train covers 60 miles an hour for 3 hours. How far does it go?",
     "Why do leaves change colour in the autumn?",

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import run
 
+pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

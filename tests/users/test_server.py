@@ -13,6 +13,7 @@ from benchmarks.server_process import serving
 from benchmarks.soak_requests import KINDS
 from tests.support import DEVICE, ROOT, run, user_environment
 
+pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
 QUESTION = "What is the capital of France?"
 
 

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from vllm import LLM, SamplingParams
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.counters import read_acceptance
+from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, fetch_target
 from vllm.outputs import RequestOutput
 from vllm.plugins.burst import is_enabled
 from vllm.sampling_params import RequestOutputKind
@@ -48,6 +49,8 @@ class Job:
     def __init__(self, target: str, prompts: Sequence[str], max_tokens: int):
         self.target, self.max_tokens = target, max_tokens
         try:
+            if target == SHIPPED_TARGET:
+                fetch_target()
             tokenizer = cast(Any, AutoTokenizer.from_pretrained(target))
         except (OSError, ValueError) as error:
             raise ValueError(f"Cannot load --target {target!r}: {error}") from error

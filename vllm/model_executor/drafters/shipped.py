@@ -6,15 +6,33 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load, save
 
 from vllm import envs
+from vllm.transformers_utils.repo_utils import resolve_revision
 
 SHIPPED_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGET_FILES = (
+    *("config.json", "generation_config.json", "model.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+)
 FOLDERS = {
     name.lower(): Path(__file__).parent / f"checkpoints/SmolLM2-135M-Instruct-{name}"
     for name in ("DFlash", "DFlash2", "DSpark")
 }
+
+
+def fetch_target() -> Path:
+    """The drafts' target in the hub's cache, where vLLM then finds it by name too.
+
+    Its files are named, since a mirror of the hub may serve them and not list them.
+    """
+    revision = resolve_revision(SHIPPED_TARGET)
+    files = [
+        hf_hub_download(SHIPPED_TARGET, n, revision=revision) for n in TARGET_FILES
+    ]
+    return Path(files[0]).parent
 
 
 def with_backbone(head: Path, backbone: Path = FOLDERS["dflash"]) -> Path:

@@ -20,6 +20,7 @@ from vllm.entrypoints.burst.evaluate.tasks import Task
 from vllm.model_executor.drafters.shipped import (
     SHIPPED_DRAFTS,
     SHIPPED_TARGET,
+    fetch_target,
     shipped_config,
 )
 from vllm.outputs import RequestOutput
@@ -33,6 +34,7 @@ def plan_engines(
     spec = engines.speculation_of(arguments)
     if arguments.model is None:
         print(f"With no --model, this measures {SHIPPED_TARGET}.", file=sys.stderr)
+        fetch_target()
         arguments = replace(arguments, model=SHIPPED_TARGET)
         method = spec.get("method", "dflash")
         if "model" not in spec and method in SHIPPED_DRAFTS:
