@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from tests.kernels import test_block_gemm
+from tests.kernels.compile_moe import compile_moe_kernels
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
 from tests.kernels.test_lookup import lookup_inputs
@@ -125,6 +126,7 @@ def compile_draft_kernels():
     drop_pages_triton([(table, 16)], table[0, :1], Bound(4096, 16))
     look_up(*lookup_inputs([[1, 2, 1]], [[2] * 7], 15, CPU), 3, VOCAB, table[0].long())
     advance_triton(*pass_inputs(CPU))
+    compile_moe_kernels()
     compile_tree_kernels()
 
 

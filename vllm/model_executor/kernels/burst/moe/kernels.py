@@ -1,0 +1,189 @@
+"""The two launches. A *route* is one choice of one token, and each has its programs.
+
+Every program reads all the choices, so nothing is sorted. The first route to an expert
+multiplies for all the tokens that chose it, and its other routes do not.
+"""
+
+from typing import Any
+
+import torch
+
+from vllm.model_executor.kernels.burst.moe.layout import BLOCK, Experts, Projection
+from vllm.model_executor.kernels.burst.moe.product import multiply
+from vllm.model_executor.kernels.burst.overlap import (
+    await_inputs,
+    overlap_options,
+    start_next,
+)
+from vllm.model_executor.kernels.burst.scaled_gemm import card_limits
+from vllm.triton_utils import tl, triton
+
+
+@triton.jit
+def _find_tokens(
+    ids_ptr: tl.tensor,
+    tokens: tl.tensor,
+    experts: tl.tensor,
+    TOP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """This route's expert, all routes, those that lead to it, and each token's first.
+
+    A token with none gets a route that does not exist.
+    """
+    expert = tl.load(ids_ptr + tl.program_id(1))
+    token = tl.arange(0, ROWS)[:, None]
+    choice = tl.arange(0, triton.next_power_of_2(TOP))[None, :]
+    routes = token * TOP + choice
+    ids = tl.load(ids_ptr + routes, (token < tokens) & (choice < TOP), -1)
+    matches = (ids == expert) & (expert >= 0) & (expert < experts)
+    return expert, routes, matches, tl.min(tl.where(matches, routes, ROWS * TOP), 1)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gate_up_kernel(
+    x_ptr: tl.tensor,  # [tokens, HIDDEN]
+    ids_ptr: tl.tensor,  # [tokens, TOP]
+    gated_ptr: tl.tensor,  # out [tokens * TOP, WIDTH]
+    arrivals_ptr: tl.tensor,  # out [HIDDEN / 64] zeros, for the next kernel
+    tokens: tl.tensor,
+    experts: tl.tensor,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
+    LIMIT: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP: tl.constexpr,
+    ROWS: tl.constexpr,
+    MATRIX: tl.constexpr,
+    OCTETS: tl.constexpr,
+    WARPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    first, route = tl.program_id(0) * (OCTETS // 2), tl.program_id(1)
+    await_inputs(OVERLAP)
+    start_next(OVERLAP)
+    if first + route == 0:
+        tile = tl.arange(0, triton.next_power_of_2(HIDDEN // 64))
+        tl.store(arrivals_ptr + tile, 0, tile < HIDDEN // 64)
+    expert, _, _, slots = _find_tokens(ids_ptr, tokens, experts, TOP, ROWS)
+    if tl.min(slots) == route:
+        is_live = slots < ROWS * TOP
+        inputs = x_ptr, tl.arange(0, ROWS) * HIDDEN, is_live
+        weight = words_ptr, scales_ptr, factors_ptr, expert, first
+        both = multiply(*weight, *inputs, HIDDEN, WIDTH, MATRIX, OCTETS, WARPS)
+        gates, values = both.reshape(ROWS, 2, OCTETS * 4).permute(0, 2, 1).split()
+        if LIMIT is not None:
+            gates, values = tl.minimum(gates, LIMIT), tl.clamp(values, -LIMIT, LIMIT)
+        index = tl.arange(0, OCTETS * 4)[None, :]
+        output = first // 8 * 64 + first % 8 + index // 8 + index % 8 * 8
+        places = gated_ptr + slots[:, None] * WIDTH + output
+        tl.store(places, gates * tl.sigmoid(gates) * values, is_live[:, None])
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _down_kernel(
+    gated_ptr: tl.tensor,  # [tokens * TOP, WIDTH]
+    ids_ptr: tl.tensor,  # [tokens, TOP]
+    shares_ptr: tl.tensor,  # [tokens, TOP] the router's weights
+    parts_ptr: tl.tensor,  # scratch [tokens * TOP, HIDDEN] fp32
+    arrivals_ptr: tl.tensor,  # [HIDDEN / 64] routes that have written each tile's part
+    out_ptr: tl.tensor,  # out [tokens, HIDDEN]
+    tokens: tl.tensor,
+    experts: tl.tensor,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP: tl.constexpr,
+    ROWS: tl.constexpr,
+    MATRIX: tl.constexpr,
+    OCTETS: tl.constexpr,
+    WARPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    tile, route = tl.program_id(0), tl.program_id(1)
+    output = tile * 64 + tl.arange(0, 64)[None, :]
+    # The routing is final: the first kernel awaited it before it let this one start.
+    expert, routes, matches, slots = _find_tokens(ids_ptr, tokens, experts, TOP, ROWS)
+    shares = tl.sum(tl.load(shares_ptr + routes, matches, 0.0).to(tl.float32), 1)
+    is_first, is_covered = tl.min(slots) == route, tl.max((slots == route).to(tl.int32))
+    await_inputs(OVERLAP)
+    start_next(OVERLAP)
+    if is_first:
+        is_live = slots < ROWS * TOP
+        inputs = gated_ptr, slots * WIDTH, is_live
+        weight = words_ptr, scales_ptr, factors_ptr, expert, tile * OCTETS
+        part = multiply(*weight, *inputs, WIDTH, 0, MATRIX, OCTETS, WARPS)
+        part = part.permute(0, 2, 1).reshape(ROWS, 64) * shares[:, None]
+        tl.store(parts_ptr + slots[:, None] * HIDDEN + output, part, is_live[:, None])
+    elif is_covered == 0:  # No expert, or one that this token has already chosen.
+        tl.store(parts_ptr + route * HIDDEN + output, 0.0)
+
+    # Whichever route is last adds the parts, and always in the same order.
+    tl.debug_barrier()
+    if tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == tokens * TOP - 1:
+        token = tl.arange(0, ROWS)[:, None]
+        total = tl.zeros([ROWS, 64], tl.float32)
+        for choice in tl.static_range(TOP):
+            places = parts_ptr + (token * TOP + choice) * HIDDEN + output
+            total += tl.load(places, token < tokens, 0.0, cache_modifier=".cg")
+        tl.store(out_ptr + token * HIDDEN + output, total, token < tokens)
+
+
+def _arguments(
+    weight: Projection, depth: int, programs: int, octets: int, rows: int
+) -> dict[str, Any]:
+    """Enough warps to fill the card, and to keep each program short."""
+    device = weight.words.device
+    processors, memory = card_limits(device)
+    step, warps = 512 // octets, 1
+    while warps < 8 and depth % (2 * warps * step) == 0:
+        steps = depth // (warps * step)
+        if steps <= 2 or (steps <= 16 and programs * warps > 8 * processors):
+            break
+        warps *= 2
+    stage = warps * (2048 + 256 + 2 * rows * step)  # bytes of weights, scales and rows
+    factors = weight.factors
+    by_output = factors is not None and factors.numel() > len(factors)
+    outputs, size = weight.scales.shape[2], weight.words.stride(0) * 8
+    return dict(
+        experts=len(weight.words),
+        words_ptr=weight.words,
+        scales_ptr=weight.scales.view(torch.int16),
+        factors_ptr=factors,
+        ROWS=rows,
+        MATRIX=(weight.format.value, outputs, size, by_output),
+        OCTETS=octets,
+        WARPS=warps,
+        num_warps=warps,
+        num_stages=1 + min(3, depth // (warps * step), memory // stage),
+        **overlap_options(device),
+    )
+
+
+def run_experts(
+    x: torch.Tensor, experts: Experts, ids: torch.Tensor, shares: torch.Tensor
+) -> torch.Tensor:
+    x, ids, shares = x.contiguous(), ids.contiguous(), shares.contiguous()
+    (tokens, hidden), routes, width = x.shape, ids.numel(), experts.width
+    rows = max(8, triton.next_power_of_2(tokens))
+    sizes = dict(HIDDEN=hidden, WIDTH=width, TOP=ids.shape[1])
+    gated, out = x.new_empty(routes, width), torch.empty_like(x)
+    parts = x.new_empty(routes, hidden, dtype=torch.float32)
+    arrivals = x.new_empty(hidden // BLOCK, dtype=torch.int32)
+
+    # Narrow tiles share a few routes more evenly among the multiprocessors.
+    octets = 4 if routes * width // 32 < 4 * card_limits(x.device)[0] else 8
+    tiles = width // (4 * octets)
+    named = _arguments(experts.gate_up, hidden, tiles * routes, octets, rows)
+    _gate_up_kernel[tiles, routes](
+        x, ids, gated, arrivals, tokens, LIMIT=experts.limit, **sizes, **named
+    )
+    named = _arguments(experts.down, width, len(arrivals) * routes, 8, rows)
+    _down_kernel[len(arrivals), routes](
+        gated, ids, shares, parts, arrivals, out, tokens, **sizes, **named
+    )
+    return out
