@@ -9,6 +9,7 @@ import torch
 from vllm.config import SpeculativeConfig, VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.plugins.burst import (
+    experts,
     grammars,
     graphs,
     is_enabled,
@@ -73,6 +74,8 @@ def _reach_runners() -> None:
 
 
 def _attach(runner: Any, options: Options) -> None:
+    if options.small_batch_experts:
+        experts.attach(runner.model)
     if options.small_batch_linear:
         linear.attach(runner.model, options.linear_crossover)
     if options.token_trees:

@@ -1,0 +1,171 @@
+"""Sends a target's small batches through our FP4 experts, on the base's own weights.
+
+The base runs each MoE layer inside a custom op, so compilation never sees the choice.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from vllm import envs
+from vllm.forward_context import ForwardContext, override_forward_context
+from vllm.logger import init_logger
+from vllm.model_executor.kernels.burst import moe
+from vllm.model_executor.kernels.burst.moe import Experts, Format, Projection
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.experts.fused_humming_moe import (
+    HummingIndexedExperts,
+)
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
+    MoEPrepareAndFinalizeNoDPEPModular,
+)
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+# By Humming's type of activations, type of scales, group, and whether it packs by 64.
+FORMATS = {
+    ("bfloat16", "float8e8m0", 32, False): Format.MXFP4,
+    ("bfloat16", "float8e4m3", 16, False): Format.NVFP4,
+    ("float8e4m3", "float8e8m0", 32, True): Format.MXFP4_FOR_FP8,
+}
+# Of the norm. Rounding its activations to FP8 moves the base's result by about 0.05.
+TOLERANCE, TOLERANCE_IN_FP8 = 0.03, 0.15
+
+logger = init_logger(__name__)
+
+
+def _format_of(config: Any) -> Format | None:
+    key = str(config.a_dtype), str(config.bs_dtype), config.weight_scale_group_size
+    is_known = (
+        str(config.b_dtype) == "float4e2m1"
+        and config.is_group_weight_scale
+        and config.use_fused_e8m0_scale == config.use_packed_k_layout
+        and not (config.has_zero_point or config.use_native_dequant)
+    )
+    return FORMATS.get((*key, config.use_packed_k_layout)) if is_known else None
+
+
+def reason_for_base(layer: Any) -> str | None:
+    config, kernel = layer.moe_config, layer.quant_method.moe_kernel
+    if layer.expert_map is not None:
+        return "expert parallelism"
+    if kernel is None or type(kernel.fused_experts) is not HummingIndexedExperts:
+        backend = type(kernel.fused_experts if kernel else layer.quant_method)
+        return f"the {backend.__name__} backend"
+    quant = kernel.fused_experts.quant_config
+    formats = map(_format_of, kernel.fused_experts.humming_configs.values())
+    rotated = max(quant.w1_hadamard_block_size, quant.w2_hadamard_block_size)
+    is_local = type(kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular
+    shape = config.hidden_dim, config.intermediate_size_per_partition
+    present = {
+        "tokens sent between ranks": not is_local,
+        "LoRA": config.is_lora_enabled,
+        "batch invariance": envs.VLLM_BATCH_INVARIANT,
+        "a dtype other than bfloat16": config.in_dtype != torch.bfloat16,
+        "an activation other than SiLU": layer.activation != MoEActivation.SILU,
+        "router weights on the input": layer.apply_router_weight_on_input,
+        "biases": quant.w1_bias is not None or quant.w2_bias is not None,
+        "rotated weights": rotated > 1,
+        "this format of weights": None in formats,
+        "this shape": not moe.fits(*shape),
+    }
+    return next((reason for reason, is_there in present.items() if is_there), None)
+
+
+def experts_of(layer: Any) -> Experts:
+    """What the base's kernel would read now. A reload builds that kernel anew."""
+    base = layer.quant_method.moe_kernel.fused_experts
+    quant = base.quant_config
+    first, second = (_format_of(base.humming_configs[name]) for name in ("w13", "w2"))
+    assert first is not None and second is not None
+    return Experts(
+        Projection(layer.w13_weight, quant.w1_scale, quant.g1_alphas, first),
+        Projection(layer.w2_weight, quant.w2_scale, quant.g2_alphas, second),
+        layer.moe_config.intermediate_size_per_partition,
+        base.activation_config.clamp_limit,
+    )
+
+
+class SmallBatches:
+    """Stands in for a quantization method's `apply`.
+
+    Where no tokens are sent between ranks, its caller runs the shared experts.
+    """
+
+    def __init__(self, base: Any):
+        self.base = base
+
+    def __call__(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        *args: Any,
+        **named: Any,
+    ) -> Any:
+        if 0 < len(x) <= moe.MOST_TOKENS:
+            return moe.run_experts(x, experts_of(layer), topk_ids, topk_weights)
+        return self.base(layer, x, topk_weights, topk_ids, *args, **named)
+
+
+def _variant_of(layer: Any) -> tuple[Any, ...]:
+    """Layers that agree in this run the same code, ours and the base's."""
+    base = layer.quant_method.moe_kernel.fused_experts
+    matrices = (config.to_str() for config in base.humming_configs.values())
+    return type(layer.quant_method), layer.top_k, base.activation_config, *matrices
+
+
+def _compare(layer: Any, tokens: int) -> None:
+    experts, device = experts_of(layer), layer.w2_weight.device
+    random = torch.Generator(device).manual_seed(tokens)
+    x, scores = (
+        torch.randn(tokens, size, generator=random, device=device)
+        for size in (layer.moe_config.hidden_dim, len(layer.w2_weight))
+    )
+    shares, ids = scores.sigmoid().topk(layer.top_k)
+    x, ids = x.bfloat16(), ids.int()
+    ours = moe.run_experts(x, experts, ids, shares).double()
+    with override_forward_context(ForwardContext({}, {}, {})):
+        theirs = layer.quant_method.apply(layer, x, shares, ids, None, None).double()
+    in_fp8 = experts.down.format == Format.MXFP4_FOR_FP8
+    error = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
+    if not error <= (TOLERANCE_IN_FP8 if in_fp8 else TOLERANCE):
+        raise RuntimeError(
+            f"vllm-burst's experts differ from vLLM's by {error:.2g} of the result's "
+            f"norm, for {tokens} token(s) in {layer.layer_name} "
+            f"({experts.down.format.name}). Turn small_batch_experts off, and please "
+            "report this."
+        )
+
+
+@torch.inference_mode()
+def attach(model: torch.nn.Module) -> None:
+    layers: list[Any] = [m for m in model.modules() if isinstance(m, RoutedExperts)]
+    if not layers:
+        logger.warning(
+            "small_batch_experts has no effect: no layer has routed experts."
+        )
+    reasons, compared = Counter[str | None](), set()
+    for layer in layers:
+        reason = reason_for_base(layer)
+        reasons[reason] += 1
+        if reason is None:
+            if (variant := _variant_of(layer)) not in compared:
+                compared.add(variant)
+                for tokens in range(1, moe.MOST_TOKENS + 1):  # Their tilings differ.
+                    _compare(layer, tokens)
+            layer.quant_method.apply = SmallBatches(layer.quant_method.apply)
+    if count := reasons.pop(None, 0):
+        logger.info(
+            "%d MoE layer(s) run on vllm-burst's experts, up to %d tokens.",
+            count,
+            moe.MOST_TOKENS,
+        )
+    for reason, count in reasons.items():
+        logger.warning(
+            "%d MoE layer(s) keep vLLM's kernel: small_batch_experts does not work "
+            "with %s.",
+            count,
+            reason,
+        )
