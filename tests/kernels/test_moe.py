@@ -1,0 +1,130 @@
+"""The weights are repacked by vLLM's and Humming's own code, with or without a GPU."""
+
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from benchmarks.moe import QUANTIZATIONS, SHAPES, Checkpoint, Shape
+from tests.support import DEVICE, relative_error
+from tests.support.hopper import hopper  # noqa: F401
+from vllm.model_executor.kernels.burst.moe import kernels, reference
+from vllm.plugins.burst.experts import experts_of
+
+pytestmark = pytest.mark.usefixtures("hopper")
+# The interpreter cannot multiply in bf16.
+DTYPE, CLOSE = (
+    (torch.bfloat16, 5e-3) if DEVICE.type == "cuda" else (torch.float32, 1e-5)
+)
+quantizations = pytest.mark.parametrize("quantization", QUANTIZATIONS)
+
+
+@pytest.fixture(autouse=True)
+def dirty_memory(monkeypatch):
+    def new_empty(tensor, *size, real=torch.Tensor.new_empty, **named):
+        made = real(tensor, *size, **named)
+        return made.fill_(torch.nan if made.is_floating_point() else 77)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+
+
+def with_uneven_outputs(checkpoint):
+    """Humming then gives each output a second scale of its own, if there is one."""
+    tensors = checkpoint.tensors
+    if checkpoint.shape.quantization == "nvfp4":
+        factors = tensors["w13_weight_scale_2"]
+        factors[:, 1] *= 3
+        factors.copy_(factors.bfloat16())
+        scales = tensors["w13_weight_scale"].view(torch.uint8)
+        scales[:, ::3] %= 16  # Half of these are subnormal.
+    else:
+        for scales in (tensors["w13_weight_scale"], tensors["w2_weight_scale"]):
+            scales -= torch.randint_like(scales[..., :1], 3)
+            scales[:, 5] -= 14
+    return checkpoint
+
+
+def run_both(checkpoint, x, shares, ids):
+    experts = experts_of(checkpoint.layer())
+    paths = kernels, reference
+    return [path.run_experts(x.to(DTYPE), experts, ids, shares) for path in paths]
+
+
+@quantizations
+@pytest.mark.parametrize("is_uneven", [False, True])
+def test_the_layout_gives_back_the_checkpoint(quantization, is_uneven):
+    checkpoint = Checkpoint(Shape(quantization, 2, 1, 384, 192), DEVICE)
+    experts = experts_of(
+        (with_uneven_outputs(checkpoint) if is_uneven else checkpoint).layer()
+    )
+    factors = experts.gate_up.factors
+    by_output = factors is not None and factors.numel() > 2
+    assert by_output == (is_uneven and quantization != "mxfp4")
+    for name, projection in ("w13", experts.gate_up), ("w2", experts.down):
+        stored, padded = checkpoint.matrix(name, 1), projection.widened(1)
+        assert padded.numel() > stored.numel()
+        ours = padded[: len(stored), : stored.shape[1]]
+        torch.testing.assert_close(ours, stored, rtol=2e-7, atol=0)
+
+
+@quantizations
+@pytest.mark.parametrize(
+    ("processors", "hidden", "width", "is_uneven"),
+    [(132, 512, 64, False), (132, 128, 256, True), (1, 384, 192, True)],
+    ids=["narrow tiles on two warps", "second product on two warps", "wide and padded"],
+)
+def test_kernels_equal_the_oracle(
+    monkeypatch, quantization, processors, hidden, width, is_uneven
+):
+    monkeypatch.setattr(kernels, "card_limits", lambda device: (processors, 99 << 10))
+    limit = 0.5 if quantization == "deepseek" else None
+    checkpoint = Checkpoint(Shape(quantization, 2, 1, hidden, width, limit), DEVICE)
+    x, _, ids = checkpoint.batch(2)
+    batch = x, torch.rand(2, 1, device=DEVICE), torch.ones_like(ids)
+    results = run_both(
+        with_uneven_outputs(checkpoint) if is_uneven else checkpoint, *batch
+    )
+    for result in results:
+        assert relative_error(result, checkpoint.oracle(*batch)) < CLOSE
+
+
+def test_shared_repeated_and_missing_experts(monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(kernels, "multiply", Mock(wraps=kernels.multiply))
+    checkpoint = Checkpoint(Shape("nvfp4", 4, 3, 128, 64), DEVICE)
+    x, shares, _ = checkpoint.batch(9)
+    rows = [
+        [2, 0, -1],
+        [-1, -1, -1],
+        [0, 2, 0],
+        [4, 2, 2],
+        *[[-1, 0, 2]] * 4,
+        [2, 0, 3],
+    ]
+    ids = torch.tensor(rows, device=DEVICE)
+    x[1], shares[ids < 0] = torch.nan, torch.nan
+    strided = (part.T.contiguous().T for part in (x, shares, ids))
+    for result in run_both(checkpoint, *strided):
+        assert relative_error(result, checkpoint.oracle(x, shares, ids)) < CLOSE
+        assert not result[1].any()
+    if DEVICE.type == "cpu":  # Three experts, each of four tiles and then two.
+        assert kernels.multiply.call_count == 3 * (4 + 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("tokens", [1, 3, 8, 16])
+def test_a_graph_follows_the_routing_and_repeats_itself(name, tokens):
+    checkpoint = Checkpoint(SHAPES[name]._replace(experts=32), DEVICE)
+    experts = experts_of(checkpoint.layer())
+    x, shares, ids = batch = checkpoint.batch(tokens)
+    kernels.run_experts(x, experts, ids, shares)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = kernels.run_experts(x, experts, ids, shares)
+    for part, new in zip(batch, checkpoint.batch(tokens), strict=True):
+        part.copy_(new)
+    first = kernels.run_experts(x, experts, ids, shares)
+    assert relative_error(first, checkpoint.oracle(*batch)) < CLOSE
+    for _ in range(100):
+        graph.replay()
+        assert torch.equal(result, first)

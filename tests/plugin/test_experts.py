@@ -1,0 +1,200 @@
+"""Our experts in vLLM's own layers. Without a GPU an oracle plays Humming's kernel."""
+
+import inspect
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from benchmarks.moe import QUANTIZATIONS, Checkpoint, Shape
+from tests.support import DEVICE, relative_error
+from tests.support.hopper import hopper  # noqa: F401
+from vllm.forward_context import (
+    ForwardContext,
+    get_forward_context,
+    override_forward_context,
+)
+from vllm.model_executor.kernels.burst import moe
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.model_loader import reload
+from vllm.plugins.burst import experts, runner
+from vllm.plugins.burst.experts import SmallBatches, attach
+from vllm.v1.worker.gpu.spec_decode.burst.options import Options
+
+pytestmark = pytest.mark.usefixtures("hopper")
+quantizations = pytest.mark.parametrize("quantization", QUANTIZATIONS)
+
+
+def small(quantization):
+    return Checkpoint(Shape(quantization, 4, 2, 256, 128, 0.5), DEVICE)
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Returns the token counts that the base's kernel is given from then on."""
+
+    def start(checkpoint):
+        counts, real = [], FusedMoEKernel.apply
+
+        def apply(kernel, hidden_states, w1, w2, topk_weights, topk_ids, **named):
+            assert get_forward_context().dp_metadata is None  # Humming reads this.
+            counts.append(len(hidden_states))
+            if DEVICE.type == "cpu":
+                return checkpoint.oracle(hidden_states, topk_weights, topk_ids)
+            return real(kernel, hidden_states, w1, w2, topk_weights, topk_ids, **named)
+
+        monkeypatch.setattr(FusedMoEKernel, "apply", apply)
+        return counts
+
+    return start
+
+
+def error_of(layer, checkpoint, tokens):
+    batch = checkpoint.batch(tokens)
+    with override_forward_context(ForwardContext({}, {}, {})):
+        return relative_error(layer.forward_modular(*batch), checkpoint.oracle(*batch))
+
+
+@quantizations
+def test_only_small_batches_are_ours(quantization, watch, caplog):
+    checkpoint = small(quantization)
+    layers, counts = (
+        torch.nn.ModuleList(checkpoint.layer() for _ in "ab"),
+        watch(checkpoint),
+    )
+    with caplog.at_level("INFO", experts.logger.name):
+        attach(layers)
+    assert counts == list(range(1, 17))  # One trial serves both layers.
+    assert "2 MoE layer(s) run on vllm-burst's experts" in caplog.text
+    assert error_of(layers[0], checkpoint, 1) < 5e-3
+    assert error_of(layers[1], checkpoint, 16) < 5e-3
+    assert error_of(layers[1], checkpoint, 17) < experts.TOLERANCE_IN_FP8
+    assert counts[16:] == [17]
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_option(is_on, watch):
+    watch(checkpoint := small("mxfp4"))
+    layer = checkpoint.layer()
+    options = Options(small_batch_experts=is_on)
+    runner._attach(SimpleNamespace(model=layer), options)
+    assert isinstance(layer.quant_method.apply, SmallBatches) == is_on
+
+
+@pytest.mark.parametrize("factor", [0.8, torch.nan])
+def test_a_disagreement_stops_the_start(factor, watch, monkeypatch):
+    watch(checkpoint := small("deepseek"))
+    monkeypatch.setattr(
+        moe, "run_experts", lambda *args, real=moe.run_experts: real(*args) * factor
+    )
+    with pytest.raises(RuntimeError, match="Turn small_batch_experts off"):
+        attach(checkpoint.layer())
+
+
+def test_dummy_weights_pass_the_trial(watch):
+    watch(checkpoint := small("mxfp4"))
+    for tensor in checkpoint.tensors.values():
+        tensor.zero_()
+    attach(layer := checkpoint.layer())
+    assert isinstance(layer.quant_method.apply, SmallBatches)
+
+
+@quantizations
+def test_reloaded_weights_are_used(quantization, watch):
+    old, new = small(quantization), small(quantization)
+    counts, layer = watch(old), old.empty_layer()
+    reload.record_metadata_for_reloading(layer)
+    attach(old.load(layer))
+    addresses = [layer.w13_weight.data_ptr(), layer.w2_weight_scale.data_ptr()]
+    reload.initialize_layerwise_reload(layer)
+    for name, tensor in new.tensors.items():
+        for expert, part in enumerate(tensor):
+            pieces = (
+                zip(("w1", "w3"), part.chunk(2), strict=True)
+                if "w13" in name
+                else [("w2", part)]
+            )
+            for shard, piece in pieces:
+                parameter = getattr(layer, name)
+                parameter.weight_loader(parameter, piece.squeeze(), name, shard, expert)
+    reload.finalize_layerwise_reload(layer, None)
+    assert error_of(layer, new, 2) < 5e-3 and len(counts) == 16
+    assert addresses == [layer.w13_weight.data_ptr(), layer.w2_weight_scale.data_ptr()]
+
+
+def assert_kept(layer, reason, caplog):
+    caplog.clear()
+    attach(layer)
+    assert not isinstance(layer.quant_method.apply, SmallBatches)
+    [line] = caplog.messages
+    assert "1 MoE layer(s) keep vLLM's kernel" in line and reason in line
+
+
+@pytest.mark.parametrize(
+    ("reason", "changes"),
+    [
+        ("other than SiLU", dict(activation=MoEActivation.GELU)),
+        ("other than bfloat16", dict(in_dtype=torch.float16)),
+        ("biases", dict(has_bias=True)),
+    ],
+)
+def test_other_models_keep_the_base(reason, changes, caplog):
+    assert_kept(small("mxfp4").layer(**changes), reason, caplog)
+
+
+def test_other_shapes_and_layouts_keep_the_base(monkeypatch, caplog):
+    assert_kept(
+        Checkpoint(Shape("nvfp4", 2, 1, 256, 96), DEVICE).layer(), "shape", caplog
+    )
+    # With one scale for each token, Humming does not pack its weights by 64.
+    monkeypatch.setenv("VLLM_HUMMING_INPUT_QUANT_CONFIG", '{"dtype": "float8e4m3"}')
+    assert_kept(small("mxfp4").layer(), "format", caplog)
+
+
+def test_other_settings_keep_the_base(monkeypatch, caplog):
+    layer = small("mxfp4").layer()
+    kernel, other = layer.quant_method.moe_kernel, Mock(consumes_expert_mask=False)
+    for reason, *change in [
+        ("between ranks", kernel.impl, "prepare_finalize", Mock()),
+        ("the Mock backend", kernel.impl, "fused_experts", other),
+        ("the Mxfp4MoEMethod backend", layer.quant_method, "moe_kernel", None),
+        ("LoRA", layer.moe_config, "is_lora_enabled", True),
+        ("on the input", layer, "apply_router_weight_on_input", True),
+        ("rotated", kernel.fused_experts.quant_config, "w2_hadamard_block_size", 32),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(*change)
+            assert_kept(layer, reason, caplog)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert_kept(layer, "batch invariance", caplog)
+    layer._expert_map = torch.arange(4)
+    assert_kept(layer, "expert parallelism", caplog)
+
+
+def test_a_dense_target_is_told(caplog):
+    attach(torch.nn.Linear(1, 1))
+    assert "no layer has routed experts" in caplog.text
+
+
+def test_what_the_hook_assumes_of_the_base():
+    """Compilation stops at the layer, and the kernel leaves shared experts alone."""
+    forward = MoERunner._select_forward(SimpleNamespace(_shared_experts=None))
+    assert forward is torch.ops.vllm.moe_forward
+    assert "self.routed_experts.forward_modular(" in inspect.getsource(MoERunner)
+    assert not small("mxfp4").layer().quant_method.moe_kernel.can_overlap_shared_experts
+
+
+@pytest.mark.gpu
+@quantizations
+def test_padding_is_skipped_as_in_the_base(quantization):
+    checkpoint = small(quantization)
+    attach(layer := checkpoint.layer())
+    x, shares, ids = checkpoint.batch(5)
+    ids[1, 0], ids[4], x[4] = -1, -1, torch.nan
+    with override_forward_context(ForwardContext({}, {}, {})):
+        theirs = layer.quant_method.apply.base(layer, x, shares, ids, None, None)
+    ours = layer.forward_modular(x, shares, ids)
+    assert relative_error(ours[:4], theirs[:4]) < experts.TOLERANCE_IN_FP8
