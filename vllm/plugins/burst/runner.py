@@ -9,11 +9,9 @@ import torch
 from vllm.config import SpeculativeConfig, VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.plugins.burst import (
-    experts,
     grammars,
     graphs,
     is_enabled,
-    linear,
     reports,
     timing,
     trees,
@@ -74,9 +72,14 @@ def _reach_runners() -> None:
 
 
 def _attach(runner: Any, options: Options) -> None:
+    # These two import vLLM's quantized backends, which other engines need not wait for.
     if options.small_batch_experts:
+        from vllm.plugins.burst import experts
+
         experts.attach(runner.model)
     if options.small_batch_linear:
+        from vllm.plugins.burst import linear
+
         linear.attach(runner.model, options.linear_crossover)
     if options.token_trees:
         trees.attach(runner)

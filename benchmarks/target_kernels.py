@@ -1,0 +1,72 @@
+"""Times whole steps of our engine at batch 1, without its small-batch kernels and with.
+
+Qwen3.6-35B-A3B keeps all its layers, with random weights. Two engines need 80 GiB.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.engine_process import runner_of
+from benchmarks.pairings import HYBRID, Pairing, arguments_of, in_fp8_blocks
+from benchmarks.report import Report
+from benchmarks.step_timer import compare_steps, prepare, start
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.plugins.burst import experts, linear
+
+TARGETS = {
+    "small_batch_linear": "Qwen3.6-35B-A3B",
+    "small_batch_experts": "Qwen3.6-35B-A3B-NVFP4",
+}
+CHANGES = {"Qwen3.6-35B-A3B": in_fp8_blocks}
+
+
+def layers_served(llm):
+    model = runner_of(llm).model
+    calls = [kernel.apply_weights for _, kernel in linear.kernels_of(model)]
+    calls += [
+        m.quant_method.apply for m in model.modules() if isinstance(m, RoutedExperts)
+    ]
+    ours = linear.SmallBatchLinear, experts.SmallBatches
+    return sum(isinstance(call, ours) for call in calls)
+
+
+def compare(report, option, configs, home):
+    pairing = Pairing(TARGETS[option], "Qwen3.6-35B-A3B-DFlash", "dflash", 7, HYBRID)
+    target, drafter, spec = arguments_of(pairing, configs, home, CHANGES)
+    options = dict(HYBRID, batches=[1], kv_cache_memory_bytes=2 << 30)
+    pair = [
+        start(
+            True,
+            target,
+            drafter,
+            spec | {"speculator_options": {option: on}},
+            **options,
+        )
+        for on in (False, True)
+    ]
+    for engine in pair:
+        engine.submit(prepare, [1], ["greedy"])
+    for engine in pair:
+        engine.result()
+    assert [engine.call(layers_served) > 0 for engine in pair] == [False, True]
+    compare_steps(report, f"{TARGETS[option]}, {option}", pair, 1, "greedy", 2)
+    for engine in pair:
+        engine.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "configs", type=Path, help="a folder with each model's config.json as NAME.json"
+    )
+    parser.add_argument("--only", nargs="+", choices=TARGETS, default=list(TARGETS))
+    args = parser.parse_args()
+    report = Report("target_kernels", partial=True)
+    with tempfile.TemporaryDirectory() as home:
+        for option in args.only:
+            compare(report, option, args.configs, home)
+
+
+if __name__ == "__main__":
+    main()
