@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -32,6 +33,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """An engine collects garbage a dozen times, mostly walking what imports made.
+
+    Those objects are set aside for good, so vLLM may not set aside an engine's.
+    """
+    gc.collect()
+    gc.freeze()
+    gc.freeze = gc.unfreeze = lambda: None
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.attention import attention
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.plugins.burst import interpreter
 from vllm.plugins.burst.sampler import BurstRejectionSampler
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends import flash_attn, triton_attn
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -19,9 +20,8 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
-from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils, speculator_config
+from vllm.v1.worker.gpu.spec_decode import speculator_config
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import (
     AutoRegressiveSpeculator,
 )
@@ -86,6 +86,7 @@ def parameters(function):
         (topk_topp_sampler, "HAS_TRITON"),
         (layer_utils, "return default_unquantized_gemm"),
         (triton_interpreter, "_patch_lang(self.fn)"),
+        (triton_interpreter, "def _get_np_dtype("),
         (triton_interpreter, "class _LangPatchScope"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
@@ -109,11 +110,12 @@ def test_rejection_sampler_signatures():
     ]
 
 
-@pytest.mark.parametrize("name", interpreter.BLOCKED_KERNELS)
+@pytest.mark.parametrize(
+    "name", [*interpreter.BLOCKED_KERNELS, *interpreter.LOOPED_KERNELS]
+)
 def test_blocked_kernels(name):
-    module, _, kernel = name.rpartition(".")
-    [owner] = [m for m in (gumbel, rejection_sampler_utils) if m.__name__ == module]
-    assert {"vocab_size", "BLOCK_SIZE"} <= set(getattr(owner, kernel).arg_names)
+    arguments = resolve_obj_by_qualname(name).arg_names
+    assert {"vocab_size", "BLOCK_SIZE"} <= set(arguments)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -22,6 +22,12 @@ BLOCKED_KERNELS = (
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils._resample_kernel",
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils._compute_local_logits_stats_kernel",
 )
+# Each has a program a row, which loops over blocks of the vocabulary.
+LOOPED_KERNELS = (
+    "vllm.v1.worker.gpu.sample.logprob._topk_log_softmax_kernel",
+    "vllm.v1.worker.gpu.sample.logprob._ranks_kernel",
+    "vllm.v1.worker.gpu.sample.min_p._min_p_kernel",
+)
 CONV_PREFILL = (
     "vllm.model_executor.layers.mamba.ops.causal_conv1d._causal_conv1d_fwd_kernel"
 )
@@ -33,12 +39,12 @@ NEUTRAL_RESULTS = {
 
 
 class WholeRows:
-    """Runs a blocked kernel with one block a row, since programs are what costs."""
+    """Runs a kernel with one block a row, since operations cost, and not their size."""
 
     def __init__(self, kernel: Any):
         self.blocked, self.arg_names = kernel, kernel.arg_names
 
-    def __getitem__(self, grid: tuple[int, int]) -> Callable[..., None]:
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         def launch(*args: Any, **named: Any) -> None:
             named.update(zip(self.arg_names, args, strict=False))
             for suffix, neutral in NEUTRAL_RESULTS.items():
@@ -95,6 +101,16 @@ def prepare_triton() -> None:
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
 
+    # It builds its table of NumPy's types anew for every operation.
+    look_up, types = interpreter._get_np_dtype, {}
+
+    def numpy_type(dtype: Any) -> Any:
+        if (name := dtype.scalar.name) not in types:
+            types[name] = look_up(dtype)
+        return types[name]
+
+    interpreter._get_np_dtype = numpy_type
+
     # If Triton was imported before vLLM, its own helpers are not interpreted ones.
     interpreted = cache(interpreter.InterpretedFunction)
     JITFunction.__call__ = lambda self, *args, **named: interpreted(self.fn)(
@@ -106,7 +122,8 @@ def prepare_triton() -> None:
 def install() -> None:
     prepare_triton()
     overrides: dict[str, Any] = {
-        name: WholeRows(resolve_obj_by_qualname(name)) for name in BLOCKED_KERNELS
+        name: WholeRows(resolve_obj_by_qualname(name))
+        for name in (*BLOCKED_KERNELS, *LOOPED_KERNELS)
     }
     overrides[CONV_PREFILL] = GridFirst(resolve_obj_by_qualname(CONV_PREFILL))
     register_kernels(overrides)
