@@ -6,16 +6,22 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 unexport PYTHONDONTWRITEBYTECODE
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo test
+.PHONY: demo test lint pytest
 
 demo: .venv/.installed
 	@$(BIN)/vllm-burst demo $(ARGS)
 
 test: .venv/.tools
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+pytest: .venv/.tools
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 .venv/.installed: requirements.txt pyproject.toml
 	@echo "Installing vLLM and vllm-burst into .venv (about 9 GB)..." >&2

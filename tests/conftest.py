@@ -35,6 +35,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slow files come first, so that both workers end together."""
+    ranks = {"users": 0, "engine": 1, "commands": 2, "verifier": 3}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+
+
 def pytest_collection_finish():
     """An engine collects garbage a dozen times, mostly walking what imports made.
 
