@@ -6,7 +6,6 @@ Weights are random. A draft is whole, and its target keeps a few narrow layers.
 import argparse
 import tempfile
 from itertools import product
-from pathlib import Path
 from statistics import median
 
 import torch
@@ -15,7 +14,13 @@ from benchmarks import pairings
 from benchmarks.engine_process import runner_of
 from benchmarks.pairings import Pairing, in_fp8_blocks, keep_layers, spread_taps
 from benchmarks.report import Report
-from benchmarks.step_timer import IDLE_CYCLES, PROMPT_TOKENS, prepare, start, time_steps
+from benchmarks.step_timer import (
+    IDLE_CYCLES,
+    PROMPT_TOKENS,
+    prepare_all,
+    start,
+    time_steps,
+)
 from benchmarks.verify import SAMPLINGS, Clock
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.layers.linear import LinearBase
@@ -68,10 +73,7 @@ def start_sides(name, arguments, tuned):
     sides = [(False, spec), (True, spec)] + [(False, spec | {key: "fp8"})] * tuned
     options = dict(CASES[name].options, kv_cache_memory_bytes=CACHE_GIB[name] << 30)
     engines = [start(ours, target, drafter, s, BATCHES, **options) for ours, s in sides]
-    for engine in engines:
-        engine.submit(prepare, BATCHES, ["greedy"])
-    for engine in engines:
-        engine.result()
+    prepare_all(engines, BATCHES, ["greedy"])
     return engines
 
 
@@ -137,11 +139,7 @@ def compare_restarts(report, name, arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "configs", type=Path, help="a folder with each model's config.json as NAME.json"
-    )
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser = pairings.parser_for(__doc__, CASES)
     parser.add_argument("--rounds", type=positive, default=2)
     parser.add_argument(
         "--stock-fp8",

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.report import Report
-from benchmarks.step_timer import IDLE_CYCLES, compare_steps, prepare, start
+from benchmarks.step_timer import IDLE_CYCLES, compare_steps, prepare_all, start
 from vllm.entrypoints.burst.option_types import positive
 
 BATCHES, CASES = (1, 8), ("greedy", "top-k and top-p")
@@ -168,10 +168,7 @@ def arguments_of(pairing, configs, home, changes=CHANGES):
 def compare(report, name, arguments, rounds, idle_ms=8):
     options = dict(PAIRINGS[name].options, kv_cache_memory_bytes=2 << 30)
     pair = [start(ours, *arguments, BATCHES, **options) for ours in (False, True)]
-    for engine in pair:
-        engine.submit(prepare, BATCHES, CASES)
-    for engine in pair:
-        engine.result()
+    prepare_all(pair, BATCHES, CASES)
     # The layers that a target has lost would have let the host get ahead.
     idle = IDLE_CYCLES * idle_ms // 3 if PAIRINGS[name].target in CHANGES else 0
     for count, case in product(BATCHES, CASES):
@@ -181,12 +178,18 @@ def compare(report, name, arguments, rounds, idle_ms=8):
         engine.close()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_for(description, cases):
+    """Of a benchmark whose cases are public models."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "configs", type=Path, help="a folder with each model's config.json as NAME.json"
     )
-    parser.add_argument("--only", nargs="+", choices=PAIRINGS, default=list(PAIRINGS))
+    parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
+    return parser
+
+
+def main():
+    parser = parser_for(__doc__, PAIRINGS)
     parser.add_argument("--rounds", type=positive, default=1)
     parser.add_argument(
         "--idle-ms", type=positive, default=8, help="in place of a target's lost layers"

@@ -11,7 +11,7 @@ import torch
 from transformers import Qwen3Config
 
 from benchmarks.report import Report
-from benchmarks.step_timer import compare_steps, prepare, start
+from benchmarks.step_timer import compare_steps, prepare_all, start
 
 DRAFTS, CACHE_BYTES = 15, 8 << 30
 BATCHES, CASES = (1, 8, 64), ("greedy", "temperature", "top-k and top-p")
@@ -86,10 +86,7 @@ def main():
         save_configs(folder)
         pairs = {kind: start_pair(folder, kind) for kind in args.draft_sample_method}
         engines = [engine for pair in pairs.values() for engine in pair]
-        for engine in engines:
-            engine.submit(prepare, BATCHES, CASES)
-        for engine in engines:
-            engine.result()
+        prepare_all(engines, BATCHES, CASES)
     report = Report("step", partial=len(pairs) < len(kinds))
     for drafts, pair in pairs.items():
         compare(report, drafts, pair, args.rounds)

@@ -55,6 +55,14 @@ def prepare(llm, batches, samplings):
     torch.cuda.reset_peak_memory_stats()
 
 
+def prepare_all(engines, batches, samplings):
+    """Side by side, since each has kernels to compile."""
+    for engine in engines:
+        engine.submit(prepare, batches, samplings)
+    for engine in engines:
+        engine.result()
+
+
 def allocations():
     return torch.cuda.memory_stats()["allocation.all.allocated"]
 

@@ -3,14 +3,12 @@
 Qwen3.6-35B-A3B keeps all its layers, with random weights. Two engines need 80 GiB.
 """
 
-import argparse
 import tempfile
-from pathlib import Path
 
 from benchmarks.engine_process import runner_of
-from benchmarks.pairings import HYBRID, Pairing, arguments_of, in_fp8_blocks
+from benchmarks.pairings import HYBRID, Pairing, arguments_of, in_fp8_blocks, parser_for
 from benchmarks.report import Report
-from benchmarks.step_timer import compare_steps, prepare, start
+from benchmarks.step_timer import compare_steps, prepare_all, start
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.plugins.burst import experts, linear
 
@@ -45,10 +43,7 @@ def compare(report, option, configs, home):
         )
         for on in (False, True)
     ]
-    for engine in pair:
-        engine.submit(prepare, [1], ["greedy"])
-    for engine in pair:
-        engine.result()
+    prepare_all(pair, [1], ["greedy"])
     assert [engine.call(layers_served) > 0 for engine in pair] == [False, True]
     compare_steps(report, f"{TARGETS[option]}, {option}", pair, 1, "greedy", 2)
     for engine in pair:
@@ -56,11 +51,7 @@ def compare(report, option, configs, home):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "configs", type=Path, help="a folder with each model's config.json as NAME.json"
-    )
-    parser.add_argument("--only", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser = parser_for(__doc__, TARGETS)
     args = parser.parse_args()
     report = Report("target_kernels", partial=True)
     with tempfile.TemporaryDirectory() as home:
