@@ -5,9 +5,9 @@ import tempfile
 from contextlib import contextmanager
 
 import torch
-from torch.nn.functional import cosine_similarity
 from transformers import Qwen3Config
 
+from benchmarks.kernel_timing import cosine, require_cuda, without_cuda
 from benchmarks.report import Report
 from benchmarks.verify import Clock
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
@@ -88,8 +88,7 @@ def measure(clock, layers, rows):
     with torch.cuda.graph(graph):
         for layer in layers:
             layer(x)
-    cosine = cosine_similarity(ours.double().flatten(), exact.double().flatten(), 0)
-    return clock.time(graph.replay)[0] / len(layers), round(cosine.item(), 7)
+    return clock.time(graph.replay)[0] / len(layers), cosine(ours, exact)
 
 
 def compare(report, clock, name, crossover, bandwidth):
@@ -103,14 +102,19 @@ def compare(report, clock, name, crossover, bandwidth):
         kernel = layer.quant_method.fp8_linear
         assert isinstance(kernel.apply_weights, linear.SmallBatchLinear)
     for rows, (baseline, stock_cosine) in zip(all_rows, stock, strict=True):
-        time, cosine = measure(clock, layers, rows)
+        time, our_cosine = measure(clock, layers, rows)
+        with without_cuda():
+            triton = measure(clock, layers, rows)[0] if rows <= crossover else None
         report.add(
             f"{name}, {rows} rows",
             baseline,
             time,
             "us",
+            triton=triton,
             floor=(outputs * depth + 2 * rows * (outputs + depth)) / bandwidth,
-            cosines=[stock_cosine, cosine],
+            cosines=[stock_cosine, our_cosine],
+            shape=SHAPES[name],
+            rows=rows,
             stock_kernel=type(kernel).__name__,
         )
 
@@ -119,6 +123,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--crossover", type=positive, default=max(FEW_ROWS))
     args = parser.parse_args()
+    require_cuda(parser)
     report, clock = Report("linear"), Clock(15)
     bandwidth = clock.bytes_per_microsecond()
     with one_rank(), torch.inference_mode():

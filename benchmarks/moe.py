@@ -1,4 +1,4 @@
-"""Time FP4 experts under CUDA graphs, stock's default kernel and ours, on Hopper.
+"""Time quantized experts under CUDA graphs, stock's default kernel and ours, on Hopper.
 
 Each row is one rank's whole op, from the router's choices to the weighted sum.
 """
@@ -9,8 +9,9 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
-from torch.nn.functional import cosine_similarity, silu
+from torch.nn.functional import silu
 
+from benchmarks.kernel_timing import cosine, require_cuda, without_cuda
 from benchmarks.report import Report
 from benchmarks.verify import Clock
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -27,7 +28,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 from vllm.models.deepseek_v4.quant_config import DeepseekV4FP8Config
-from vllm.plugins.burst.experts import SmallBatches, attach
+from vllm.plugins.burst.experts import SmallBatches, attach, shape_of
 from vllm.v1.worker.workspace import init_workspace_manager
 
 FP8_BLOCKS = dict(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
@@ -36,6 +37,7 @@ QUANTIZATIONS = {
     "mxfp4": lambda: Fp8Config(**FP8_BLOCKS, store_dtype="mxfp4"),
     "nvfp4": lambda: ModelOptNvFp4Config("W4A16_NVFP4", True),
 }
+ALL_QUANTIZATIONS = QUANTIZATIONS | {"fp8": lambda: Fp8Config(**FP8_BLOCKS)}
 # Calls take the copies in turn. Between two visits to one, at least 95 MB are read.
 COPIES, CALLS = 8, 32
 
@@ -53,6 +55,7 @@ SHAPES = {
     "DeepSeek-V4-Flash, TP2": Shape("deepseek", 256, 6, 4096, 1024, 10.0),
     "MiMo-V2.5-Pro, TP8": Shape("mxfp4", 384, 8, 6144, 256),
     "Qwen3.6-35B-A3B NVFP4": Shape("nvfp4", 256, 8, 2048, 512),
+    "Qwen3.6-35B-A3B FP8": Shape("fp8", 256, 8, 2048, 512),
 }
 
 
@@ -64,6 +67,13 @@ class Checkpoint:
         hidden, width = shape.hidden, shape.width
         for name, outputs, depth in ("w13", 2 * width, hidden), ("w2", hidden, width):
             size, typical = (shape.experts, outputs), 0.25 * depth**-0.5
+            if shape.quantization == "fp8":
+                values = torch.randn(*size, depth, device=device).clamp_(-4, 4) * 100
+                blocks = shape.experts, outputs // 128, depth // 128
+                scales = (0.5 + torch.rand(blocks, device=device)) * typical / 30
+                self.tensors[f"{name}_weight"] = values.to(torch.float8_e4m3fn)
+                self.tensors[f"{name}_weight_scale_inv"] = scales
+                continue
             codes = torch.randint(
                 256, (*size, depth // 2), dtype=torch.uint8, device=device
             )
@@ -81,6 +91,9 @@ class Checkpoint:
     def matrix(self, name, expert):
         """[outputs, depth] in fp32, from the formats' definitions."""
         packed = self.tensors[f"{name}_weight"][expert]
+        if self.shape.quantization == "fp8":
+            scales = self.tensors[f"{name}_weight_scale_inv"][expert]
+            return packed.float() * scales.kron(scales.new_ones(128, 128))
         scales = self.tensors[f"{name}_weight_scale"][expert].float()
         codes = torch.stack([packed & 15, packed >> 4], 2).view(*scales.shape, -1)
         exponent, half = (codes >> 1 & 3).float(), (codes & 1) / 2
@@ -133,14 +146,15 @@ class Checkpoint:
         places = ExpertMapManager(
             MOST_TOKENS, shape.top, shape.experts, 0, None, parallel, "linear", False
         )
-        quantization = QUANTIZATIONS[shape.quantization]()
+        quantization = ALL_QUANTIZATIONS[shape.quantization]()
         # Parameters ask for their rank, and there is no process group.
         one_rank = patch.multiple(
             "vllm.model_executor.parameter",
             get_tensor_model_parallel_rank=lambda: 0,
             get_tensor_model_parallel_world_size=lambda: 1,
         )
-        with self.device, one_rank:
+        ranks = "vllm.distributed.get_tensor_model_parallel_world_size"
+        with self.device, one_rank, patch(ranks, lambda: 1):
             return RoutedExperts(
                 "experts",
                 config.in_dtype,
@@ -185,21 +199,25 @@ def compare(report, name, counts, clock, bandwidth):
     assert all(isinstance(each.quant_method.apply, SmallBatches) for each in layers)
     for tokens in counts:
         batches = [checkpoint.batch(tokens) for _ in range(CALLS)]
-        sides = run_stock, RoutedExperts.forward_modular
-        graphs, results = zip(
-            *(capture(run, layers, batches) for run in sides), strict=True
-        )
+        ours = RoutedExperts.forward_modular, layers, batches
+        sides = [capture(run_stock, layers, batches), capture(*ours)]
+        if checkpoint.shape.quantization in QUANTIZATIONS:
+            with without_cuda():
+                sides.append(capture(*ours))
+        graphs, results = zip(*sides, strict=True)
         rounds = [[clock.time(graph.replay)[0] for graph in graphs] for _ in range(3)]
-        exact = checkpoint.oracle(*batches[-1]).double().flatten()
-        cosines = (
-            cosine_similarity(each[-1].double().flatten(), exact, 0) for each in results
-        )
+        stock, cuda, *triton = (median(t) / CALLS for t in zip(*rounds, strict=True))
+        exact = checkpoint.oracle(*batches[-1])
         report.add(
             f"{name}, {tokens} token{'s' * (tokens > 1)}",
-            *(median(times) / CALLS for times in zip(*rounds, strict=True)),
+            stock,
+            cuda,
             "us",
+            triton=next(iter(triton), None),
             floor=mean(checkpoint.bytes_read(ids) for *_, ids in batches) / bandwidth,
-            cosine=[round(float(cosine), 7) for cosine in cosines],
+            cosines=[cosine(each[-1], exact) for each in results],
+            shape=shape_of(layers[0]),
+            rows=tokens,
         )
 
 
@@ -214,8 +232,7 @@ def main():
         default=[1, 2, 4, 6, 8, 16],
     )
     counts = parser.parse_args().tokens
-    if not torch.cuda.is_available():
-        parser.error("This needs a GPU.")
+    require_cuda(parser)
     torch.manual_seed(0)
     report, clock, config = Report("moe"), Clock(repeats=9), VllmConfig()
     bandwidth = clock.bytes_per_microsecond()

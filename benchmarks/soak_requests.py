@@ -107,7 +107,8 @@ async def tool_call(asker, rng):
     [choice] = reply.choices
     # A tool's grammar allows any blanks, and a sampled reply may go on writing them.
     if choice.finish_reason == "length" and not choice.message.tool_calls:
-        print(f"A tool call was cut off: {choice.message.content!r}")
+        text = choice.message.content
+        assert text.lstrip().startswith("{") and text[-16:].isspace(), text
         return
     assert choice.message.tool_calls, choice
     [call] = choice.message.tool_calls

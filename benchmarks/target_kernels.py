@@ -1,4 +1,4 @@
-"""Times whole steps of our engine at batch 1, without its small-batch kernels and with.
+"""Times whole steps of our engine, without its small-batch kernels and with.
 
 Qwen3.6-35B-A3B keeps all its layers, with random weights. Two engines need 80 GiB.
 """
@@ -17,6 +17,8 @@ TARGETS = {
     "small_batch_experts": "Qwen3.6-35B-A3B-NVFP4",
 }
 CHANGES = {"Qwen3.6-35B-A3B": in_fp8_blocks}
+# The second has too many rows for our kernels, and shows what passing them on costs.
+BATCHES = 1, 3
 
 
 def layers_served(llm):
@@ -29,23 +31,30 @@ def layers_served(llm):
     return sum(isinstance(call, ours) for call in calls)
 
 
+def vary_drafts(llm):
+    """A random draft repeats one token, whose rows would all choose alike."""
+    speculator = runner_of(llm).speculator
+    propose = speculator.propose
+    speculator.propose = lambda *args, **named: propose(*args, **named).random_(100_000)
+
+
 def compare(report, option, configs, home):
     pairing = Pairing(TARGETS[option], "Qwen3.6-35B-A3B-DFlash", "dflash", 7, HYBRID)
     target, drafter, spec = arguments_of(pairing, configs, home, CHANGES)
-    options = dict(HYBRID, batches=[1], kv_cache_memory_bytes=2 << 30)
-    pair = [
-        start(
-            True,
-            target,
-            drafter,
-            spec | {"speculator_options": {option: on}},
-            **options,
-        )
+    options = dict(HYBRID, batches=BATCHES, kv_cache_memory_bytes=3 << 30)
+    specs = [
+        spec | {"speculator_options": dict.fromkeys(TARGETS, on)}
         for on in (False, True)
     ]
-    prepare_all(pair, [1], ["greedy"])
-    assert [engine.call(layers_served) > 0 for engine in pair] == [False, True]
-    compare_steps(report, f"{TARGETS[option]}, {option}", pair, 1, "greedy", 2)
+    pair = [start(True, target, drafter, each, **options) for each in specs]
+    prepare_all(pair, BATCHES, ["greedy"])
+    served = [engine.call(layers_served) for engine in pair]
+    assert served[1] > served[0] == 0
+    for engine in pair:
+        engine.call(vary_drafts)
+    for count in BATCHES:
+        case = f"{TARGETS[option]}, B={count}"
+        compare_steps(report, case, pair, count, "greedy", 1)
     for engine in pair:
         engine.close()
 

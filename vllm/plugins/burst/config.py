@@ -10,7 +10,7 @@ from vllm.model_executor.drafters.description import (
     restore_dropped_keys,
     trained_block_size,
 )
-from vllm.plugins.burst import is_enabled
+from vllm.plugins.burst import is_enabled, measured
 from vllm.v1.worker.gpu.spec_decode.burst.options import MOST_DRAFTS, Options
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
@@ -80,7 +80,9 @@ class BurstConfig(SpeculatorConfig):
     def hash_factors(self) -> list[object]:
         # MTP's layers and the target are compiled with the kernels that these choose.
         options = Options.of(self.spec_config)
-        linear = options.small_batch_linear and options.linear_crossover
+        linear: object = options.small_batch_linear and options.linear_crossover
+        if options.small_batch_linear == "auto":
+            linear = linear, sorted(measured.here(measured.LINEAR).items())
         ours = [self.speculator_class, options.draft_weights, linear]
         return [*super().hash_factors(), *ours]
 

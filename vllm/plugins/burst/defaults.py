@@ -7,9 +7,16 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.plugins.burst import is_enabled
 from vllm.plugins.burst.config import BUDGET_NEEDS, BurstConfig, reason_for_stock
-from vllm.v1.worker.gpu.spec_decode.burst.budget.menu import SPARE_ROWS
+from vllm.v1.worker.gpu.spec_decode.burst.budget.menu import GRAPH_ROWS
 from vllm.v1.worker.gpu.spec_decode.burst.options import MOST_DRAFTS, Options
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+
+GRAPH_SIZES = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "decode_cudagraph_capture_request_sizes",
+    "max_decode_cudagraph_capture_requests",
+)
 
 
 def our_options(config: VllmConfig) -> Options | None:
@@ -98,6 +105,15 @@ def _left_out(config: VllmConfig, given: Options) -> dict[str, Any]:
     }
 
 
+def _widen_graphs(config: VllmConfig, depth: int) -> None:
+    """The base stops at 512 rows, beyond which the host is slower than the draft."""
+    compilation = config.compilation_config
+    if all(getattr(compilation, name) is None for name in GRAPH_SIZES):
+        compilation.max_decode_cudagraph_capture_requests = min(
+            config.scheduler_config.max_num_seqs, GRAPH_ROWS[-1] // (depth + 1)
+        )
+
+
 def settle(config: VllmConfig) -> None:
     """The base knows only one K, so it is told the most drafts that a request gets."""
     given = our_options(config)
@@ -123,6 +139,7 @@ def settle(config: VllmConfig) -> None:
     spec.speculator_options["draft_depth"], spec.num_speculative_tokens = depth, most
     if options.verify_budget == "auto":  # Which tells the base that K varies.
         spec.num_speculative_tokens_per_batch_size = [(1, 1, most)]
+        _widen_graphs(config, depth)
 
 
 def install() -> None:
@@ -146,7 +163,7 @@ def install() -> None:
         if given.get("verify_budget") != "auto" or "draft_depth" not in given:
             return widths(config, widest)
         requests = config.scheduler_config.max_num_seqs
-        few = min(requests, SPARE_ROWS // widest)
+        few = min(requests, GRAPH_ROWS[-1] // widest + 1)
         return {widest: few, given["draft_depth"] + 1: requests}
 
     if not hasattr(finish, "__wrapped__"):  # Plugins may be loaded more than once.

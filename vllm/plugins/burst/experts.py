@@ -1,4 +1,4 @@
-"""Sends a target's small batches through our FP4 experts, on the base's own weights.
+"""Sends a target's small batches through our experts, on the base's own weights.
 
 The base runs each MoE layer inside a custom op, so compilation never sees the choice.
 """
@@ -11,16 +11,18 @@ import torch
 from vllm import envs
 from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.logger import init_logger
-from vllm.model_executor.kernels.burst import moe
+from vllm.model_executor.kernels.burst import moe, native
 from vllm.model_executor.kernels.burst.moe import Experts, Format, Projection
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.fused_humming_moe import (
     HummingIndexedExperts,
 )
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
 )
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.plugins.burst.trials import Disagreement, Trials
 
 # By Humming's type of activations, type of scales, group, and whether it packs by 64.
 FORMATS = {
@@ -28,6 +30,7 @@ FORMATS = {
     ("bfloat16", "float8e4m3", 16, False): Format.NVFP4,
     ("float8e4m3", "float8e8m0", 32, True): Format.MXFP4_FOR_FP8,
 }
+BACKENDS = HummingIndexedExperts, TritonExperts
 # Of the norm. Rounding its activations to FP8 moves the base's result by about 0.05.
 TOLERANCE, TOLERANCE_IN_FP8 = 0.03, 0.15
 
@@ -45,18 +48,32 @@ def _format_of(config: Any) -> Format | None:
     return FORMATS.get((*key, config.use_packed_k_layout)) if is_known else None
 
 
+def _formats_of(base: Any) -> list[Format | None]:
+    """Of the two projections."""
+    if type(base) is HummingIndexedExperts:
+        return [_format_of(base.humming_configs[name]) for name in ("w13", "w2")]
+    quant = base.quant_config
+    is_known = (
+        quant.use_fp8_w8a8
+        and quant.block_shape == [128, 128]
+        and quant.w1_scale.dtype == quant.w2_scale.dtype == torch.float32
+    )
+    return [Format.FP8_BLOCKS if is_known else None] * 2
+
+
 def reason_for_base(layer: Any) -> str | None:
     config, kernel = layer.moe_config, layer.quant_method.moe_kernel
     if layer.expert_map is not None:
         return "expert parallelism"
-    if kernel is None or type(kernel.fused_experts) is not HummingIndexedExperts:
+    if kernel is None or type(kernel.fused_experts) not in BACKENDS:
         backend = type(kernel.fused_experts if kernel else layer.quant_method)
         return f"the {backend.__name__} backend"
     quant = kernel.fused_experts.quant_config
-    formats = map(_format_of, kernel.fused_experts.humming_configs.values())
-    rotated = max(quant.w1_hadamard_block_size, quant.w2_hadamard_block_size)
+    formats = _formats_of(kernel.fused_experts)
+    rotated = max(getattr(quant, f"w{n}_hadamard_block_size", 1) for n in (1, 2))
     is_local = type(kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular
     shape = config.hidden_dim, config.intermediate_size_per_partition
+    in_fp8 = Format.FP8_BLOCKS in formats
     present = {
         "tokens sent between ranks": not is_local,
         "LoRA": config.is_lora_enabled,
@@ -67,7 +84,10 @@ def reason_for_base(layer: Any) -> str | None:
         "biases": quant.w1_bias is not None or quant.w2_bias is not None,
         "rotated weights": rotated > 1,
         "this format of weights": None in formats,
-        "this shape": not moe.fits(*shape),
+        "this shape": not moe.fits(*shape) or (in_fp8 and shape[1] % 128),
+        "FP8 experts, in an install without the CUDA kernels": in_fp8
+        and not native.library(layer.w2_weight.device),
+        "this many experts a token": in_fp8 and layer.top_k > moe.cuda.MOST_CHOICES,
     }
     return next((reason for reason, is_there in present.items() if is_there), None)
 
@@ -76,7 +96,7 @@ def experts_of(layer: Any) -> Experts:
     """What the base's kernel would read now. A reload builds that kernel anew."""
     base = layer.quant_method.moe_kernel.fused_experts
     quant = base.quant_config
-    first, second = (_format_of(base.humming_configs[name]) for name in ("w13", "w2"))
+    first, second = _formats_of(base)
     assert first is not None and second is not None
     return Experts(
         Projection(layer.w13_weight, quant.w1_scale, quant.g1_alphas, first),
@@ -92,8 +112,8 @@ class SmallBatches:
     Where no tokens are sent between ranks, its caller runs the shared experts.
     """
 
-    def __init__(self, base: Any):
-        self.base = base
+    def __init__(self, base: Any, most: int = moe.MOST_TOKENS):
+        self.base, self.most = base, most
 
     def __call__(
         self,
@@ -104,7 +124,7 @@ class SmallBatches:
         *args: Any,
         **named: Any,
     ) -> Any:
-        if 0 < len(x) <= moe.MOST_TOKENS:
+        if 0 < len(x) <= self.most:
             return moe.run_experts(x, experts_of(layer), topk_ids, topk_weights)
         return self.base(layer, x, topk_weights, topk_ids, *args, **named)
 
@@ -112,8 +132,9 @@ class SmallBatches:
 def _variant_of(layer: Any) -> tuple[Any, ...]:
     """Layers that agree in this run the same code, ours and the base's."""
     base = layer.quant_method.moe_kernel.fused_experts
-    matrices = (config.to_str() for config in base.humming_configs.values())
-    return type(layer.quant_method), layer.top_k, base.activation_config, *matrices
+    matrices = [each.to_str() for each in getattr(base, "humming_configs", {}).values()]
+    method, shape = type(layer.quant_method), layer.w2_weight.shape
+    return method, shape, layer.top_k, base.activation_config, *matrices
 
 
 def _compare(layer: Any, tokens: int) -> None:
@@ -128,10 +149,10 @@ def _compare(layer: Any, tokens: int) -> None:
     ours = moe.run_experts(x, experts, ids, shares).double()
     with override_forward_context(ForwardContext({}, {}, {})):
         theirs = layer.quant_method.apply(layer, x, shares, ids, None, None).double()
-    in_fp8 = experts.down.format == Format.MXFP4_FOR_FP8
+    in_fp8 = experts.down.format in (Format.MXFP4_FOR_FP8, Format.FP8_BLOCKS)
     error = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
     if not error <= (TOLERANCE_IN_FP8 if in_fp8 else TOLERANCE):
-        raise RuntimeError(
+        raise Disagreement(
             f"vllm-burst's experts differ from vLLM's by {error:.2g} of the result's "
             f"norm, for {tokens} token(s) in {layer.layer_name} "
             f"({experts.down.format.name}). Turn small_batch_experts off, and please "
@@ -139,33 +160,43 @@ def _compare(layer: Any, tokens: int) -> None:
         )
 
 
+def _compare_all(layer: Any, most: int) -> None:
+    """Triton's tilings differ with the tokens, and each is compiled here."""
+    in_cuda = moe.cuda.can_run(experts_of(layer), layer.top_k)
+    for tokens in {1, most} if in_cuda else range(1, most + 1):
+        _compare(layer, tokens)
+
+
+def shape_of(layer: Any) -> tuple[str, int, int, int]:
+    """As measured.py has it."""
+    experts, hidden = experts_of(layer), layer.moe_config.hidden_dim
+    return experts.down.format.name, layer.top_k, hidden, experts.width
+
+
 @torch.inference_mode()
-def attach(model: torch.nn.Module) -> None:
+def attach(model: torch.nn.Module, shapes: dict[tuple, int] | None = None) -> None:
+    """To every layer that it can run, or only to those of the measured `shapes`."""
     layers: list[Any] = [m for m in model.modules() if isinstance(m, RoutedExperts)]
-    if not layers:
+    if not layers and shapes is None:
         logger.warning(
             "small_batch_experts has no effect: no layer has routed experts."
         )
-    reasons, compared = Counter[str | None](), set()
+    reasons, served, trials = Counter[str](), Counter[int](), Trials(shapes is None)
     for layer in layers:
-        reason = reason_for_base(layer)
-        reasons[reason] += 1
-        if reason is None:
-            if (variant := _variant_of(layer)) not in compared:
-                compared.add(variant)
-                for tokens in range(1, moe.MOST_TOKENS + 1):  # Their tilings differ.
-                    _compare(layer, tokens)
-            layer.quant_method.apply = SmallBatches(layer.quant_method.apply)
-    if count := reasons.pop(None, 0):
+        if reason := reason_for_base(layer):
+            reasons[f"does not work with {reason}"] += 1
+            continue
+        most = moe.MOST_TOKENS if shapes is None else shapes.get(shape_of(layer))
+        if not most:
+            reasons["must be set to true for a shape not measured to gain"] += 1
+        elif trials.passes(_variant_of(layer), _compare_all, layer, most):
+            layer.quant_method.apply = SmallBatches(layer.quant_method.apply, most)
+            served[most] += 1
+    for most, count in served.items():
         logger.info(
-            "%d MoE layer(s) run on vllm-burst's experts, up to %d tokens.",
-            count,
-            moe.MOST_TOKENS,
+            "%d MoE layer(s) run on vllm-burst's experts, up to %d tokens.", count, most
         )
     for reason, count in reasons.items():
-        logger.warning(
-            "%d MoE layer(s) keep vLLM's kernel: small_batch_experts does not work "
-            "with %s.",
-            count,
-            reason,
+        (logger.warning if shapes is None else logger.info)(
+            "%d MoE layer(s) keep vLLM's kernel: small_batch_experts %s.", count, reason
         )

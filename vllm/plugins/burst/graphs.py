@@ -5,12 +5,19 @@ from typing import Any
 
 from vllm.config import CUDAGraphMode
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
+from vllm.plugins.burst.trees import SHORT_PREFILL
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
-from vllm.v1.worker.gpu.spec_decode.burst.budget.menu import SPARE_ROWS, TREE_ROWS, Menu
+from vllm.v1.worker.gpu.spec_decode.burst.budget.menu import (
+    GRAPH_ROWS,
+    SPARE_ROWS,
+    Menu,
+)
 
 FULL = CUDAGraphMode.FULL
 # Coarser than the base's, since each graph costs start-up time and memory.
 REQUESTS = 1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 1025, 64)
+# Beyond this, a step with no drafts is better off with the base's attention.
+SHORT_CONTEXT = 2048
 
 
 def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
@@ -30,13 +37,57 @@ def add_chains(manager: Any, width: int, most_rows: int) -> None:
 def add_trees(manager: Any, nodes: int, most_rows: int) -> None:
     """Our attention reads each request's rows on the device, so only totals differ."""
     first = 1
-    for rows in _up_to(TREE_ROWS, min(most_rows, manager.max_num_reqs * nodes)):
+    for rows in _up_to(GRAPH_ROWS, most_rows):
         requests = min(rows, manager.max_num_reqs)
-        graph = BatchExecutionDescriptor(FULL, rows, requests, max_query_len=nodes)
+        longest = min(max(rows, nodes), SHORT_PREFILL)
+        graph = BatchExecutionDescriptor(FULL, rows, requests, max_query_len=longest)
         manager._capture_descs.setdefault(FULL, []).append(graph)
         for total in range(first, rows + 1):
             manager._candidates.setdefault((total, 0), []).insert(0, graph)
         first = rows + 1
+
+
+def most_tree_rows(config: Any) -> int:
+    """Of a graph with trees, or 0 if the config allows none."""
+    compilation = config.compilation_config
+    mode = compilation.cudagraph_mode
+    if mode.decode_mode() != FULL or not mode.separate_routine():
+        return 0
+    limit = decode_cudagraph_capture_max_tokens(compilation)
+    each = min(config.model_config.max_model_len, SHORT_PREFILL)
+    return min(limit, GRAPH_ROWS[-1], config.scheduler_config.max_num_seqs * each)
+
+
+def thin_out_pieces(manager: Any) -> None:
+    """With trees, few steps take the base's piecewise graphs, so fewer are captured."""
+    pieces = manager._capture_descs.get(CUDAGraphMode.PIECEWISE, [])
+    dropped = {graph for graph in pieces[1:] if graph.num_tokens not in GRAPH_ROWS}
+    pieces[:] = [graph for graph in pieces if graph not in dropped]
+    for (rows, _), graphs in manager._candidates.items():
+        if dropped.intersection(graphs):
+            graphs[:] = [[graph for graph in pieces if graph.num_tokens >= rows][-1]]
+
+
+def admit_prefills(runner: Any) -> None:
+    """Has steps with a short prefill replay the trees' graphs too.
+
+    The base would launch each layer's attention from Python, and the GPU would wait.
+    """
+    gather = runner.gather_batch_req_state
+
+    @wraps(gather)
+    def gather_and_admit(*args: Any) -> Any:
+        state, uniform_width = gather(*args)
+        if state is not None and not state.decode_graph_eligible:
+            fits = state.num_tokens <= most_tree_rows(runner.vllm_config)
+            fits &= state.num_scheduled_tokens.max() <= SHORT_PREFILL
+            lengths = runner.req_states.num_computed_tokens_np[state.idx_mapping_np]
+            has_drafts = state.num_draft_tokens_np is not None
+            if fits and (has_drafts or lengths.max() <= SHORT_CONTEXT):
+                state = state._replace(decode_graph_eligible=True)
+        return state, uniform_width
+
+    runner.gather_batch_req_state = gather_and_admit
 
 
 def extend(manager: Any, menu: Menu) -> None:
@@ -47,7 +98,8 @@ def extend(manager: Any, menu: Menu) -> None:
     if menu.has_trees:
         manager._decode_descs.clear()
         manager._capture_descs[FULL] = []
-        add_trees(manager, menu.most + 1, min(limit, 2 * SPARE_ROWS))
+        thin_out_pieces(manager)
+        add_trees(manager, menu.most + 1, most_tree_rows(manager.vllm_config))
     for drafts in [0] if menu.has_trees else menu.short_chains:
         add_chains(manager, drafts + 1, min(limit, 2 * SPARE_ROWS))
     # Smaller graphs then fit in the memory of the largest.

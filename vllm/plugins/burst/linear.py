@@ -14,6 +14,7 @@ from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel impo
     Fp8BlockScaledMMLinearKernel,
 )
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.plugins.burst.trials import Disagreement, Trials
 from vllm.utils.torch_utils import direct_register_custom_op, eager_bypass_custom_op
 
 logger = init_logger(__name__)
@@ -83,7 +84,7 @@ class SmallBatchLinear:
             theirs.isfinite().all()
             and not difference <= MOST_DIFFERENCE * theirs.norm()
         ):
-            raise RuntimeError(
+            raise Disagreement(
                 f"small_batch_linear disagrees with {type(self.base).__name__} on a "
                 f"weight of {tuple(weight.shape)}. Turn it off."
             )
@@ -98,24 +99,29 @@ def kernels_of(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
                 yield layer, kernel
 
 
-def attach(model: torch.nn.Module, crossover: int) -> None:
+def attach(
+    model: torch.nn.Module, crossover: int, shapes: dict[tuple, int] | None = None
+) -> None:
+    """To every layer that it can read, or only to those of the measured `shapes`."""
     if envs.VLLM_BATCH_INVARIANT:
         raise ValueError("small_batch_linear does not work with VLLM_BATCH_INVARIANT.")
-    found, served, checked = list(kernels_of(model)), 0, set()
+    found, served, trials = list(kernels_of(model)), [], Trials(shapes is None)
     for layer, base in found:
         params = FP8BlockParams.from_layer(layer)
-        tensors = params.weight, params.block_scale
-        if base.weight_group_shape == (BLOCK.value,) * 2 and can_read(*tensors):
-            ours = SmallBatchLinear(base, crossover)
-            if (kind := (ours.name, params.weight.shape)) not in checked:
-                ours.check(*tensors)
-                checked.add(kind)
-            base.apply_weights = ours
-            served += 1
-    (logger.info if served else logger.warning)(
-        "small_batch_linear serves up to %d rows in %d of the target's %d linear "
-        "layers that vLLM runs in FP8 blocks.",
-        crossover,
-        served,
-        len(found),
-    )
+        tensors, shape = (params.weight, params.block_scale), tuple(params.weight.shape)
+        most = crossover if shapes is None else min(crossover, shapes.get(shape, 0))
+        is_readable = base.weight_group_shape == (BLOCK.value,) * 2
+        is_measured = base.config.out_dtype == torch.bfloat16 or shapes is None
+        if most and is_readable and is_measured and can_read(*tensors):
+            ours = SmallBatchLinear(base, most)
+            if trials.passes((ours.name, shape), ours.check, *tensors):
+                base.apply_weights = ours
+                served.append(most)
+    if found or shapes is None:
+        (logger.info if served or shapes else logger.warning)(
+            "small_batch_linear serves up to %d rows in %d of the target's %d linear "
+            "layers that vLLM runs in FP8 blocks.",
+            max(served, default=crossover),
+            len(served),
+            len(found),
+        )

@@ -12,6 +12,7 @@ from vllm.plugins.burst import (
     grammars,
     graphs,
     is_enabled,
+    measured,
     reports,
     timing,
     trees,
@@ -71,16 +72,27 @@ def _reach_runners() -> None:
     model_runner.GPUModelRunner.load_model = load_model  # type: ignore[assignment, method-assign]
 
 
-def _attach(runner: Any, options: Options) -> None:
-    # These two import vLLM's quantized backends, which other engines need not wait for.
-    if options.small_batch_experts:
+def _attach_kernels(runner: Any, options: Options) -> None:
+    """They import vLLM's quantized backends, which other engines need not wait for."""
+
+    def shapes_for(option: bool | str, table: dict) -> dict[tuple, int] | None:
+        """None stands for all."""
+        if option != "auto":
+            return None if option else {}
+        return measured.here(table) if runner.model_config.quantization else {}
+
+    if (shapes := shapes_for(options.small_batch_experts, measured.EXPERTS)) != {}:
         from vllm.plugins.burst import experts
 
-        experts.attach(runner.model)
-    if options.small_batch_linear:
+        experts.attach(runner.model, shapes)
+    if (shapes := shapes_for(options.small_batch_linear, measured.LINEAR)) != {}:
         from vllm.plugins.burst import linear
 
-        linear.attach(runner.model, options.linear_crossover)
+        linear.attach(runner.model, options.linear_crossover, shapes)
+
+
+def _attach(runner: Any, options: Options) -> None:
+    _attach_kernels(runner, options)
     if options.token_trees:
         trees.attach(runner)
     if is_auto := options.verify_budget == "auto":
@@ -89,6 +101,7 @@ def _attach(runner: Any, options: Options) -> None:
         grammars.limit_in_runner(runner, menu.depth)
         if menu.has_trees:
             trimming.attach(runner, menu)
+            graphs.admit_prefills(runner)
         logger.info_once("Each step verifies 0 to %d drafts a request.", menu.most)
     if options.time_steps:
         timing.attach(runner)

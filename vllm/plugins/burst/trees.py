@@ -22,7 +22,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.speculator import BlockSpeculator
 from vllm.v1.worker.gpu.spec_decode.burst.tree import TokenTrees
 
 # Beside trees, a prefill this short takes our kernel too, which saves a launch a layer.
-SHORT_PREFILL = 512
+SHORT_PREFILL = 1024
 
 logger = init_logger(__name__)
 
@@ -84,7 +84,7 @@ class TreeAttention:
             self._take_over(layer, shape)
 
     def prepare(self, batch: InputBatch) -> None:
-        """A prefill with no drafts beside it is the base's alone."""
+        """Outside our graphs, a prefill with no drafts beside it is the base's."""
         self.is_needed = bool(
             batch.num_draft_tokens
             or batch.decode_graph_eligible
@@ -98,7 +98,7 @@ class TreeAttention:
 
     def prepare_capture(self) -> None:
         self.is_needed = True
-        self._serve_up_to(self.nodes)
+        self._serve_up_to(SHORT_PREFILL)
         self.trees.trees.slots.fill_(-1)
 
     def _share_out(self) -> bool:

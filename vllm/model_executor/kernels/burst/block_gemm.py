@@ -4,8 +4,11 @@ The weights are widened on their way to the tensor cores, so the rows are never
 quantized: that saves a launch, and their rounding.
 """
 
+import ctypes
+
 import torch
 
+from vllm.model_executor.kernels.burst import native
 from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.model_executor.kernels.burst.overlap import (
     await_inputs,
@@ -19,7 +22,7 @@ BLOCK = tl.constexpr(128)
 ROWS = tl.constexpr(16)
 # The blocks of depth that a program takes at once, one for each warp.
 WARPS = tl.constexpr(4)
-MOST_STAGES = 5
+MOST_STAGES = 3
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -114,7 +117,7 @@ def block_gemm_triton(
     x = x if x.stride(1) == 1 else x.contiguous()
     (outputs, depth), (processors, memory) = weight.shape, card_limits(x.device)
     # Every program reads all of `x`, so tiles are as wide as still fills the card.
-    tile = next((n for n in (64, 32) if outputs >= 2 * n * processors), 16)
+    tile = 32 if outputs >= 64 * processors else 16
     stage = WARPS.value * BLOCK.value * (tile + ROWS.value * x.itemsize)
     out = x.new_empty(len(x), outputs)
     _block_gemm_kernel[triton.cdiv(len(x), ROWS.value), triton.cdiv(outputs, tile)](
@@ -137,8 +140,42 @@ def block_gemm_triton(
     return out
 
 
+class Job(ctypes.Structure):
+    _fields_ = native.fields(
+        "x weight scales out",
+        "rows outputs depth x_stride scales_row_stride scales_column_stride "
+        "tiles warps ahead",
+    )
+
+
+def cuda_tiling(x: torch.Tensor, outputs: int) -> tuple[int, int, int]:
+    """A block's tiles of 16 outputs, its warps, and their blocks of depth in flight.
+
+    Measured on an H200. The narrower the layer, the more each block asks for at once.
+    """
+    each, blocks = outputs / 16 / card_limits(x.device)[0], x.shape[1] // BLOCK.value
+    if each > 3.5:
+        return 2, min(4 if len(x) > 8 and each > 4 else 8, blocks), 1
+    ahead = 1 if each > 1 else 2 if len(x) > 8 else 4
+    return 1, min(8 if each > 2 else 16, blocks), ahead
+
+
+def block_gemm_cuda(
+    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
+) -> torch.Tensor:
+    x, out = native.aligned(x), x.new_empty(len(x), len(weight))
+    sizes = len(x), *weight.shape, x.stride(0), *scales.stride()
+    tiling = cuda_tiling(x, len(weight))
+    job = Job(*native.addresses(x, weight, scales, out), *sizes, *tiling)
+    native.launch("block_gemm", job, x.device)
+    return out
+
+
 def block_gemm(
     x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
 ) -> torch.Tensor:
     """[rows, outputs]"""
+    is_usual = x.dtype == torch.bfloat16 and not is_packed(scales)
+    if is_usual and 0 < len(x) <= ROWS.value and native.library(x.device):
+        return block_gemm_cuda(x, weight, scales)
     return (block_gemm_triton if x.is_cuda else block_gemm_reference)(x, weight, scales)

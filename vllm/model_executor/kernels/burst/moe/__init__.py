@@ -1,8 +1,8 @@
-"""Routed FP4 experts, for so few tokens that reading the weights is the whole cost."""
+"""Quantized experts, for so few tokens that reading the weights is the whole cost."""
 
 import torch
 
-from vllm.model_executor.kernels.burst.moe import kernels, reference
+from vllm.model_executor.kernels.burst.moe import cuda, kernels, reference
 from vllm.model_executor.kernels.burst.moe.layout import (
     BLOCK,
     Experts,
@@ -27,4 +27,6 @@ def run_experts(
     An id that names no expert adds nothing.
     """
     assert 0 < len(x) <= MOST_TOKENS and fits(x.shape[1], experts.width)
+    if x.dtype == torch.bfloat16 and cuda.can_run(experts, ids.shape[1]):
+        return cuda.run_experts(x, experts, ids, shares)
     return (kernels if x.is_cuda else reference).run_experts(x, experts, ids, shares)

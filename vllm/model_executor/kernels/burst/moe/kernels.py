@@ -146,16 +146,14 @@ def _arguments(
             break
         warps *= 2
     stage = warps * (2048 + 256 + 2 * rows * step)  # bytes of weights, scales and rows
-    factors = weight.factors
-    by_output = factors is not None and factors.numel() > len(factors)
     outputs, size = weight.scales.shape[2], weight.words.stride(0) * 8
     return dict(
         experts=len(weight.words),
         words_ptr=weight.words,
         scales_ptr=weight.scales.view(torch.int16),
-        factors_ptr=factors,
+        factors_ptr=weight.factors,
         ROWS=rows,
-        MATRIX=(weight.format.value, outputs, size, by_output),
+        MATRIX=(weight.format.value, outputs, size, weight.has_output_factors),
         OCTETS=octets,
         WARPS=warps,
         num_warps=warps,

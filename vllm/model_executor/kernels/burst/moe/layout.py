@@ -24,11 +24,12 @@ class Format(IntEnum):
     MXFP4 = 0  # e8m0 scales
     NVFP4 = 1  # e4m3 scales
     MXFP4_FOR_FP8 = 2  # a scale is the exponent itself, from 1 to 12
+    FP8_BLOCKS = 3  # as in a checkpoint, with an fp32 scale for each 128 by 128
 
     @property
     def group(self) -> int:
-        """Weights that share a scale."""
-        return 16 if self == Format.NVFP4 else 32
+        """Weights of an output that share a scale."""
+        return {Format.NVFP4: 16, Format.FP8_BLOCKS: 128}.get(self, 32)
 
 
 class Projection(NamedTuple):
@@ -39,8 +40,22 @@ class Projection(NamedTuple):
     factors: torch.Tensor | None  # a second scale: [experts], or [experts, outputs]
     format: Format
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Outputs and depth, with the padding."""
+        if self.format == Format.FP8_BLOCKS:
+            return self.words.shape[1], self.words.shape[2]
+        return self.scales.shape[2], self.scales.shape[1] * self.format.group
+
+    @property
+    def has_output_factors(self) -> bool:
+        return self.factors is not None and self.factors.numel() > len(self.factors)
+
     def widened(self, expert: int) -> torch.Tensor:
         """[outputs, depth] in fp32, with the padding."""
+        if self.format == Format.FP8_BLOCKS:
+            tiles = self.words[expert].float().view(-1, 128, self.shape[1] // 128, 128)
+            return (tiles * self.scales[expert, :, None, :, None]).view(self.shape)
         groups, outputs = self.scales.shape[1:]
         blocks, words = outputs // BLOCK, self.words[expert]
         shifts = torch.arange(0, 32, 4, device=words.device, dtype=torch.int32)

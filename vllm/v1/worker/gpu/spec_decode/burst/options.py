@@ -23,9 +23,9 @@ class Options:
     fuse_cache_writes: StrictBool = True
     draft_context: Annotated[int, Field(ge=64, strict=True)] | None = 4096
     time_steps: StrictBool = False
-    # The target's kernels. They are off until they have been timed against the base's.
-    small_batch_experts: StrictBool = False
-    small_batch_linear: StrictBool = False
+    # The target's kernels. "auto" is where plugins/burst/measured.py says they win.
+    small_batch_experts: StrictBool | Literal["auto"] = "auto"
+    small_batch_linear: StrictBool | Literal["auto"] = "auto"
     linear_crossover: Annotated[int, Field(ge=1, le=64, strict=True)] = 16
     # Where the user leaves these three out, plugins/burst/defaults.py fills them in.
     context_lookup: StrictBool = False

@@ -41,7 +41,7 @@ class Budget:
     def width(self, load: Load) -> int:
         """The drafts to schedule for each request. With 0, the draft does not run."""
         choices = self.menu.choices(load.requests)
-        rates = self._tokens(load, choices) / self._times(load, choices)
+        rates = self._tokens(load, choices.rows) / self._times(load, choices)
         return int(choices.widths[self._best_or_trial(load, choices, rates, 0)])
 
     def rows(self, load: Load, prefill_rows: int) -> int:
@@ -49,14 +49,15 @@ class Budget:
         choices = self.menu.choices(load.requests)
         if len(choices.rows) == 1:
             return load.requests
-        tokens = self._tokens(load, choices)
+        tokens = self._tokens(load, choices.rows)
         rates = tokens / self._times(load, choices)
         if not prefill_rows:
             return int(choices.rows[self._best_or_trial(load, choices, rates, 1)])
         # Those have used up the rows that cost nothing.
         worth = (tokens / choices.guesses)[rates.argmax()]
-        times = self.menu.guess(choices.rows + prefill_rows, load.requests)
-        return int(choices.rows[1 + (tokens - worth * times)[1:].argmax()])
+        rows = self.menu.rows_beside(prefill_rows, load.requests)
+        times = self.menu.guess(rows + prefill_rows, load.requests)
+        return int(rows[(self._tokens(load, rows) - worth * times).argmax()])
 
     def observe(
         self,
@@ -78,8 +79,8 @@ class Budget:
             ratio = seconds / float(choices.guesses[index])
             self.costs[load.kind].observe(choices.sizes[index], ratio, self.step)
 
-    def _tokens(self, load: Load, choices: Choices) -> np.ndarray:
-        widths = choices.rows / load.requests - 1
+    def _tokens(self, load: Load, rows: np.ndarray) -> np.ndarray:
+        widths = rows / load.requests - 1
         return 1 + np.interp(widths, np.arange(len(self.expected)), self.expected)
 
     def _times(self, load: Load, choices: Choices) -> np.ndarray:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 TREE_ROWS = 4, 8, 16, 32, 64, 96, *(n << i for i in range(8) for n in (128, 192))
 # A step may have this many rows, or as many as chains of the draft's depth would.
 SPARE_ROWS = 512
+# With trees, these have graphs. A prefill leaves less choice, so they are closer.
+GRAPH_ROWS = *TREE_ROWS[:6], *range(128, 1024, 64), *range(1024, 2049, 128)
 
 
 class Choices(NamedTuple):
@@ -58,6 +60,13 @@ class Menu:
 
     def choices(self, requests: int) -> Choices:
         return _choices(self, requests)
+
+    def rows_beside(self, prefill_rows: int, requests: int) -> np.ndarray:
+        """For the trees of a step with a prefill, so that its graph has no padding."""
+        most = self.choices(requests).rows[-1]
+        beyond = range(GRAPH_ROWS[-1] + 64, prefill_rows + most, 64)
+        rows = np.array([*GRAPH_ROWS, *beyond]) - prefill_rows
+        return np.append(rows[(rows > requests) & (rows < most)], most)
 
 
 @lru_cache(4096)

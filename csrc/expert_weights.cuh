@@ -1,0 +1,132 @@
+// A lane's share of a *chunk*, which is 64 outputs by 64 of depth, in each format.
+// kernels/burst/moe/layout.py describes the layouts, and says what an octet is.
+#pragma once
+
+#include "tiles.cuh"
+
+enum Format { MXFP4, NVFP4, MXFP4_FOR_FP8, FP8_BLOCKS };
+
+// kernels/burst/moe/cuda.py has the same fields.
+struct Projection {
+  const uint8_t *words, *scales;
+  const float *expert_factors;     // [experts], or null
+  const uint16_t *output_factors;  // [experts, outputs], or null
+  int outputs, depth;              // with their padding
+  int warps, splits;               // of a block, and blocks of a cluster
+  int ahead;                       // a warp's chunks in flight: 2, or 3 for `down`
+
+  INLINE size_t start(int expert) const { return size_t(expert) * outputs * depth; }
+
+  INLINE float expert_factor(int expert) const {
+    return expert_factors ? expert_factors[expert] : 1;
+  }
+
+  INLINE float output_factor(int expert, int octet, int j) const {
+    if (!output_factors) return 1;
+    const int place = octet / 8 * 64 + octet % 8 / 2 * 8 + octet % 2;
+    const uint16_t *own = output_factors + expert * outputs + place;
+    return __uint_as_float(own[j / 4 * 32 + j % 4 * 2] << 16);
+  }
+};
+
+template <Format FORMAT> struct Chunk {
+  static constexpr int RUN = FORMAT == MXFP4_FOR_FP8 ? 4 : 2;
+  static constexpr int SCALES = FORMAT == NVFP4 ? 4 : 2;
+  uint4 words[4];
+  uint2 scales[SCALES];
+
+  struct Stored {
+    uint4 words[4][32];
+    uint2 scales[8][4];
+  };
+
+  static INLINE void fetch(Stored &to, const Projection &matrix, int expert,
+                           unsigned octet, int chunk) {
+    const int lane = threadIdx.x % 32, q = lane % 4;
+    const size_t start = matrix.start(expert) + size_t(chunk) * 64 * matrix.outputs;
+    const uint8_t *own = matrix.words + start / 2 + q * 16;
+    UNROLLED for (int n = 0; n < 4; n++)
+      start_copy<16>(&to.words[n][lane],
+                     FORMAT == MXFP4_FOR_FP8
+                         ? own + octet / 8 * 2048 + octet % 8 * 64 + n * 512
+                         : own + octet * 64 + n * 8 * matrix.outputs);
+    own = matrix.scales + start / (64 / SCALES) + octet * 8 + q * matrix.outputs;
+    if (q < SCALES) start_copy<8>(&to.scales[lane / 4][q], own);
+  }
+
+  INLINE Chunk(const Stored &from) {
+    const int lane = threadIdx.x % 32;
+    UNROLLED for (int n = 0; n < 4; n++) words[n] = from.words[n][lane];
+    UNROLLED for (int n = 0; n < SCALES; n++) scales[n] = from.scales[lane / 4][n];
+  }
+
+  // Of a tile's two outputs, times what makes up for the tiny numbers below.
+  INLINE uint32_t scales_of(int step, int tile) const {
+    const uint2 bytes = scales[step * SCALES / 4];
+    const uint32_t pair =
+        pick_bytes(tile < 2 ? bytes.x : bytes.y, 0, tile % 2 ? 0x4342 : 0x4140);
+    if (FORMAT == MXFP4_FOR_FP8) return pair * in_register(128) + powers_of_two(96);
+    if (FORMAT == MXFP4) return times(pair << 7, powers_of_two(94));
+    return times(times(pair << 4, powers_of_two(120)), powers_of_two(94));
+  }
+
+  // A nibble of each half, times 2**-126. One copy gives the sign, and one the rest.
+  static INLINE uint32_t spread(uint32_t word, int shift) {
+    return (word & 0x000F000F << shift) * (0x1040 >> shift) & 0x81C081C0;
+  }
+
+  // Four weights, times 2**-128. A bf16's lowest byte counts steps of 2**-133.
+  static INLINE uint2 look_up(uint32_t word, int half) {
+    const uint32_t picks = half ? upper_half(word & 0x77777777) : word & 0x77777777;
+    const uint32_t sizes = pick_bytes(in_register(0x30201000), 0xC0806040, picks);
+    const uint32_t signs = (half ? word : word << 4) & 0x80808080;
+    return {pick_bytes(sizes, signs, 0x5140), pick_bytes(sizes, signs, 0x7362)};
+  }
+
+  INLINE uint4 widen(int step, int tile) const {
+    uint2 first, second;
+    if (FORMAT == MXFP4_FOR_FP8) {
+      first = look_up(word_of(words[tile], step / 2 * 2), step % 2);
+      second = look_up(word_of(words[tile], step / 2 * 2 + 1), step % 2);
+    } else {
+      const uint32_t word = word_of(words[step], tile);
+      first = {spread(word, 0), spread(word, 4)};
+      second = {spread(word >> 8, 0), spread(word >> 8, 4)};
+    }
+    const uint32_t both = scales_of(step, tile);
+    const uint32_t low = half_twice(both, 0), high = half_twice(both, 1);
+    return {times(first.x, low), times(second.x, high), times(first.y, low),
+            times(second.y, high)};
+  }
+};
+
+template <> struct Chunk<FP8_BLOCKS> {
+  static constexpr int RUN = 16;
+  uint4 words[8];
+  float scale;
+
+  struct Stored {
+    uint4 words[8][32];
+    float scales[32];
+  };
+
+  static INLINE void fetch(Stored &to, const Projection &matrix, int expert,
+                           unsigned octet, int chunk) {
+    const int lane = threadIdx.x % 32;
+    const size_t start = matrix.start(expert), output = octet / 8 * 64 + octet % 8;
+    const uint8_t *own = matrix.words + start + output * matrix.depth + chunk * 64;
+    UNROLLED for (int j = 0; j < 8; j++)
+      start_long_copy(&to.words[j][lane], own + 8 * j * matrix.depth + lane % 4 * 16);
+    const size_t block = (start / 128 + octet / 16 * matrix.depth) / 128 + chunk / 2;
+    start_copy<4>(to.scales + lane, matrix.scales + 4 * block);
+  }
+
+  INLINE Chunk(const Stored &from) : scale(from.scales[threadIdx.x % 32]) {
+    UNROLLED for (int j = 0; j < 8; j++) words[j] = from.words[j][threadIdx.x % 32];
+  }
+
+  INLINE uint4 widen(int step, int tile) const {
+    const uint4 *both = words + 2 * tile;
+    return widen_fp8(word_of(both[0], step), word_of(both[1], step));
+  }
+};

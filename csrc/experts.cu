@@ -1,0 +1,252 @@
+// Routed experts for up to 16 bf16 rows, in two launches. A *route* is one choice of
+// one token, and the first route to an expert works for every token that chose it.
+
+#include "expert_weights.cuh"
+
+constexpr int MOST_ROUTES = 256;
+
+// kernels/burst/moe/cuda.py has the same fields.
+struct Experts {
+  const uint16_t *x;    // [tokens, hidden]
+  const int *ids;       // [tokens, top], each `id_words` long
+  const float *shares;  // [tokens, top]
+  uint16_t *gated;      // scratch [routes, tokens, width], with the shares in it
+  uint16_t *out;        // [tokens, hidden]
+  Projection gate_up, down;
+  int format, experts, tokens, top, id_words, hidden, width;
+  float limit;
+
+  INLINE int expert(int route) const {
+    const int id = ids[route * id_words];
+    return id >= 0 && id < experts ? id : -1;
+  }
+};
+
+struct Visit {
+  int expert, route;
+  uint32_t tokens;  // a bit for each that chose the expert
+};
+
+// Whole warps call this. It has no tokens unless `route` is an expert's first.
+INLINE Visit visit_of(const Experts &job, int route) {
+  const int expert = job.expert(route);
+  uint32_t tokens = 0, is_late = expert < 0;
+  ROLLED for (int other = threadIdx.x % 32; other < job.tokens * job.top; other += 32)
+    if (job.expert(other) == expert)
+      tokens |= 1 << other / job.top, is_late |= other < route;
+  const uint32_t all = __reduce_or_sync(~0u, tokens | is_late << 31);
+  return {expert, route, all >> 31 ? 0 : all};
+}
+
+// A chunk on its way from memory, and the activations that it is for.
+template <Format FORMAT, int GROUPS> struct Stage {
+  typename Chunk<FORMAT>::Stored weights;
+  uint16_t rows[8 * GROUPS][72];  // The padding spreads them over the banks.
+
+  INLINE void fetch_rows(const uint16_t *first, int stride, uint32_t tokens) {
+    const int place = threadIdx.x % 8 * 8;
+    UNROLLED for (int n = 0; n < 2 * GROUPS; n++)
+      if (const int token = 4 * n + threadIdx.x % 32 / 8; tokens >> token & 1)
+        start_copy<16>(rows[token] + place, first + token * stride + place);
+  }
+
+  INLINE void multiply(const Chunk<FORMAT> &chunk, uint32_t tokens,
+                       Sums<4, GROUPS> &sums) const {
+    Activations x[GROUPS];
+    UNROLLED for (int group = 0; group < GROUPS; group++) {
+      const int token = group * 8 + threadIdx.x % 32 / 4;
+      x[group].template load<Chunk<FORMAT>::RUN>(rows[token], tokens >> token & 1);
+    }
+    UNROLLED for (int step = 0; step < 4; step++)
+      UNROLLED for (int tile = 0; tile < 4; tile++) {
+        const uint4 w = chunk.widen(step, tile);
+        UNROLLED for (int group = 0; group < GROUPS; group++)
+          multiply_add(sums.of(group, tile), w, x[group].steps[step]);
+      }
+  }
+};
+
+// This warp's share of the products of `count` visits. Each warp has its own stages.
+template <Format FORMAT, int GROUPS, bool IS_DOWN, class Chore>
+INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int count,
+                                 int octet, Chore while_waiting) {
+  const Projection &matrix = IS_DOWN ? job.down : job.gate_up;
+  const unsigned depth = IS_DOWN ? job.width : job.hidden, chunks = depth / 64;
+  const unsigned warp = threadIdx.x / 32, warps = blockDim.x / 32;
+  const int ahead = IS_DOWN ? matrix.ahead : 2;
+  auto *stages = reinterpret_cast<Stage<FORMAT, GROUPS> *>(scratch()) + warp * ahead;
+  const unsigned share = blockIdx.x * warps + warp, shares = gridDim.x * warps;
+  const unsigned first = count * chunks * share / shares;
+  const int items = count * chunks * (share + 1) / shares - first;
+
+  struct Cursor {
+    const Visit *visit;
+    unsigned chunk;
+  } read = {visits + (IS_DOWN ? first / chunks : 0), IS_DOWN ? first % chunks : first};
+  Cursor weights = read, rows = read;
+  const auto advance = [&](Cursor &at) {
+    if (++at.chunk == chunks && IS_DOWN) at = {at.visit + 1, 0};
+  };
+  const auto fetch_weights = [&](int stage) {
+    Chunk<FORMAT>::fetch(stages[stage].weights, matrix, weights.visit->expert, octet,
+                         weights.chunk);
+    advance(weights);
+  };
+  const auto fetch_rows = [&](int stage) {
+    const uint16_t *all =
+        IS_DOWN ? job.gated + rows.visit->route * job.tokens * depth : job.x;
+    stages[stage].fetch_rows(all + rows.chunk * 64, depth, rows.visit->tokens);
+    advance(rows);
+  };
+  ROLLED for (int stage = 0; stage < ahead; stage++) {
+    if (stage < items) fetch_weights(stage);
+    if (IS_DOWN) continue;
+    if (stage < items) fetch_rows(stage);
+    close_copies();
+  }
+  while_waiting();
+  if (IS_DOWN) {
+    ROLLED for (int stage = 0; stage < ahead; stage++) {
+      if (stage < items) fetch_rows(stage);
+      close_copies();
+    }
+  }
+
+  Sums<4, GROUPS> sums;
+  for (int item = 0, stage = 0; item < items; item++) {
+    ahead == 2 ? await_copies<1>() : await_copies<2>();
+    __syncwarp();
+    const Chunk<FORMAT> chunk(stages[stage].weights);
+    Sums<4, GROUPS> part;
+    if constexpr (FORMAT == FP8_BLOCKS) {
+      stages[stage].multiply(chunk, read.visit->tokens, part);
+      sums.add(part, [&](int) { return chunk.scale; });
+    } else if (IS_DOWN && FORMAT == MXFP4_FOR_FP8 && matrix.output_factors) {
+      float factors[8];
+      UNROLLED for (int j = 0; j < 8; j++)
+        factors[j] = matrix.output_factor(read.visit->expert, octet, j);
+      stages[stage].multiply(chunk, read.visit->tokens, part);
+      sums.add(part, [&](int j) { return factors[j]; });
+    } else {
+      stages[stage].multiply(chunk, read.visit->tokens, sums);
+    }
+    advance(read);
+    __syncwarp();
+    if (item + ahead < items) fetch_weights(stage), fetch_rows(stage);
+    close_copies();
+    stage = stage + 1 == ahead ? 0 : stage + 1;
+  }
+  __syncthreads();  // The sums will overwrite the stages.
+  return sums;
+}
+
+// Half a warp has four octets of gates, and the other half what those multiply.
+template <Format FORMAT, int GROUPS>
+__global__ void __launch_bounds__(512) gate_up_kernel(const Experts job) {
+  await_inputs();
+  const Visit visit = visit_of(job, blockIdx.z);
+  if (!visit.tokens) return;
+  const int g = threadIdx.x % 32 / 4, gate = blockIdx.y * 4 + g % 4;
+  const int octet = gate + g / 4 * (job.width / 8);
+
+  __shared__ float shares[16], factors[8][8];
+  const auto note_factors = [&] {
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    if (warp == 0) {
+      const float whole = job.gate_up.expert_factor(visit.expert);
+      UNROLLED for (int n = 0; n < 2; n++) {
+        const int j = lane % 4 * 2 + n;
+        factors[g][j] = whole * job.gate_up.output_factor(visit.expert, octet, j);
+      }
+    }
+    if (warp == blockDim.x / 32 - 1 && lane < job.tokens) {
+      const float whole = job.down.expert_factor(visit.expert);
+      uint32_t matches = 0;
+      for (int choice = 0; choice < job.top; choice++)
+        matches |= (job.expert(lane * job.top + choice) == visit.expert) << choice;
+      float share = 0;
+      for (; matches; matches &= matches - 1)
+        share += job.shares[lane * job.top + __ffs(matches) - 1];
+      shares[lane] = share * whole;
+    }
+  };
+  auto sums = visit_all<FORMAT, GROUPS, false>(job, &visit, 1, octet, note_factors);
+  sums.gather([&](int token, int j, float total) {
+    total *= factors[g][j];
+    const float partner = __shfl_down_sync(~0u, total, 16);
+    if (g >= 4 || !(visit.tokens >> token & 1)) return;
+    // Unlike fminf, these keep a NaN.
+    const float opening = total > job.limit ? job.limit : total;
+    const float value =
+        fabsf(partner) > job.limit ? copysignf(job.limit, partner) : partner;
+    const int output = gate / 8 * 64 + gate % 8 + 8 * j;
+    job.gated[(visit.route * job.tokens + token) * job.width + output] =
+        to_bf16(__fdividef(opening, 1 + __expf(-opening)) * value * shares[token]);
+  });
+}
+
+// A cluster has 64 outputs of every expert, so its sums are the result.
+template <Format FORMAT, int GROUPS>
+__global__ void __launch_bounds__(512) down_kernel(const Experts job) {
+  // The routing is final: the first kernel awaited it before it let this one start.
+  __shared__ Visit visits[MOST_ROUTES];
+  __shared__ int count, chosen[MOST_ROUTES];
+  const int routes = job.tokens * job.top, lane = threadIdx.x % 32;
+  ROLLED for (int route = threadIdx.x; route < routes; route += blockDim.x)
+    chosen[route] = job.expert(route);
+  __syncthreads();
+  ROLLED for (int route = threadIdx.x; route < routes; route += blockDim.x) {
+    const int expert = chosen[route];
+    uint32_t tokens = 0, is_late = expert < 0;
+    ROLLED for (int token = 0, other = 0; token < job.tokens; token++)
+      for (int choice = 0; choice < job.top; choice++, other++)
+        if (chosen[other] == expert) tokens |= 1 << token, is_late |= other < route;
+    visits[route] = {expert, route, is_late ? 0 : tokens};
+  }
+  __syncthreads();
+  if (threadIdx.x < 32) {
+    int kept = 0;
+    ROLLED for (int route = lane; route - lane < routes; route += 32) {
+      const Visit visit = route < routes ? visits[route] : Visit{};
+      const uint32_t keepers = __ballot_sync(~0u, visit.tokens);
+      __syncwarp();
+      if (visit.tokens) visits[kept + __popc(keepers & ((1u << lane) - 1))] = visit;
+      kept += __popc(keepers);
+    }
+    if (lane == 0) count = kept;
+  }
+  __syncthreads();
+
+  const int g = lane / 4, octet = blockIdx.y * 8 + g;
+  visit_all<FORMAT, GROUPS, true>(job, visits, count, octet, [] { await_inputs(); })
+      .gather([&](int token, int j, float total) {
+        if (token < job.tokens)
+          job.out[token * job.hidden + blockIdx.y * 64 + g + 8 * j] = to_bf16(total);
+      });
+}
+
+template <Format FORMAT, int GROUPS>
+static const char *run(const Experts &job, Stream stream) {
+  constexpr size_t BYTES = sizeof(Stage<FORMAT, GROUPS>);
+  static_assert(2 * BYTES >= Sums<4, GROUPS>::BYTES_A_WARP);
+  const Projection &first = job.gate_up, &second = job.down;
+  const dim3 grid(first.splits, job.width / 32, job.tokens * job.top);
+  if (auto error = launch(gate_up_kernel<FORMAT, GROUPS>, job, grid, first.warps,
+                          first.warps * 2 * BYTES, stream))
+    return error;
+  return launch(down_kernel<FORMAT, GROUPS>, job, dim3(second.splits, job.hidden / 64),
+                second.warps, second.warps * second.ahead * BYTES, stream);
+}
+
+template <Format FORMAT> static const char *run(const Experts &job, Stream stream) {
+  return job.tokens > 8 ? run<FORMAT, 2>(job, stream) : run<FORMAT, 1>(job, stream);
+}
+
+extern "C" const char *experts(const Experts &job, Stream stream) {
+  switch (job.format) {
+    case MXFP4: return run<MXFP4>(job, stream);
+    case NVFP4: return run<NVFP4>(job, stream);
+    case MXFP4_FOR_FP8: return run<MXFP4_FOR_FP8>(job, stream);
+    default: return run<FP8_BLOCKS>(job, stream);
+  }
+}

@@ -1,0 +1,109 @@
+"""Launches csrc/experts.cu."""
+
+import ctypes
+import math
+from typing import NamedTuple
+
+import torch
+
+from vllm.model_executor.kernels.burst import native
+from vllm.model_executor.kernels.burst.moe.layout import (
+    BLOCK,
+    Experts,
+    Format,
+    Projection,
+)
+from vllm.model_executor.kernels.burst.scaled_gemm import card_limits
+
+MOST_CHOICES = 16
+# Of shared memory, beside the stages.
+STATIC_BYTES = 5 << 10
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = native.fields(
+        "words scales expert_factors output_factors", "outputs depth warps splits ahead"
+    )
+
+
+class Job(ctypes.Structure):
+    _fields_ = (
+        *native.fields("x ids shares gated out", ""),
+        *((name, Matrix) for name in ("gate_up", "down")),
+        *native.fields("", "format experts tokens top id_words hidden width"),
+        ("limit", ctypes.c_float),
+    )
+
+
+def can_run(experts: Experts, top: int) -> bool:
+    first, second = experts.gate_up, experts.down
+    return (
+        native.library(first.words.device) is not None
+        and top <= MOST_CHOICES
+        and first.format == second.format
+        and (second.format == Format.MXFP4_FOR_FP8 or not second.has_output_factors)
+        and all(
+            weight.factors is None
+            or weight.factors.dtype
+            == (torch.bfloat16 if weight.has_output_factors else torch.float32)
+            for weight in (first, second)
+        )
+    )
+
+
+class Sharing(NamedTuple):
+    """How a tile's depth is shared out. The rules for it were measured on an H200."""
+
+    warps: int  # of a block
+    splits: int = 1  # blocks of a cluster
+    ahead: int = 2  # chunks that a warp has in flight
+
+
+def share_gate_up(tiles: int, chunks: int, tokens: int, processors: int) -> Sharing:
+    if tokens >= 8 or tiles > 4 * processors:
+        return Sharing(4)
+    return Sharing(16 if tiles <= processors and chunks >= 64 else 8)
+
+
+def share_down(tiles: int, tokens: int, processors: int) -> Sharing:
+    if 4 * tiles > processors:
+        return Sharing(16, 2 if 2 * tiles <= processors else 1)
+    return Sharing(8, 4) if tokens == 1 else Sharing(4, 8, 3)
+
+
+def _matrix(weight: Projection, sharing: Sharing, tokens: int) -> Matrix:
+    """With fewer warps, where the card has too little shared memory."""
+    stage = 4224 if weight.format == Format.FP8_BLOCKS else 2304
+    stage += 144 * (16 if tokens > 8 else 8)
+    room = card_limits(weight.words.device)[1] - STATIC_BYTES
+    warps = min(sharing.warps, room // (sharing.ahead * stage))
+    by_output = weight.has_output_factors
+    factors = (None, weight.factors) if by_output else (weight.factors, None)
+    addresses = native.addresses(weight.words, weight.scales, *factors)
+    return Matrix(*addresses, *weight.shape, *sharing._replace(warps=warps))
+
+
+def run_experts(
+    x: torch.Tensor, experts: Experts, ids: torch.Tensor, shares: torch.Tensor
+) -> torch.Tensor:
+    x, ids = native.aligned(x.contiguous()), ids.contiguous()
+    (tokens, hidden), routes, width = x.shape, ids.numel(), experts.width
+    shares = shares.float().contiguous()
+    gated, out = x.new_empty(routes, tokens, width), x.new_empty(tokens, hidden)
+    processors = card_limits(x.device)[0]
+    first = share_gate_up(routes * width // 32, hidden // BLOCK, tokens, processors)
+    second = share_down(hidden // BLOCK, tokens, processors)
+    job = Job(
+        *native.addresses(x, ids, shares, gated, out),
+        _matrix(experts.gate_up, first, tokens),
+        _matrix(experts.down, second, tokens),
+        experts.down.format,
+        len(experts.down.words),
+        *ids.shape,
+        ids.itemsize // 4,
+        hidden,
+        width,
+        math.inf if experts.limit is None else experts.limit,
+    )
+    native.launch("experts", job, x.device)
+    return out
