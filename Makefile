@@ -23,7 +23,7 @@ pytest: .venv/.tools
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		--no-loadscope-reorder $(ARGS)
 
-.venv/.installed: requirements.txt pyproject.toml
+.venv/.installed: requirements.txt pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 	@echo "Installing vLLM and vllm-burst into .venv (about 9 GB)..." >&2
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install --quiet uv==0.13.15 >&2

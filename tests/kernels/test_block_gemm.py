@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.support import DEVICE, relative_error
+from tests.support.host_cuda import cuda_kernels  # noqa: F401
 from vllm.model_executor.kernels.burst import block_gemm
 from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.model_executor.kernels.burst.block_gemm import (
@@ -42,6 +43,34 @@ def test_kernel_equals_reference(rows, outputs, depth, processors, packed, monke
     assert can_read(weight, scales)
     for run in (block_gemm_triton, block_gemm_reference):
         assert relative_error(run(x, weight, scales), x.float() @ values.T) < 3e-3
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize("rows", [1, 8, 13])
+@pytest.mark.parametrize(
+    ("outputs", "depth", "processors"),
+    [(24, 128, 132), (16, 9344, 132), (136, 1152, 4), (136, 1152, 1)],
+    ids=["one warp", "far ahead", "narrow tiles", "wide tiles"],
+)
+def test_cuda_equals_reference(rows, outputs, depth, processors, monkeypatch):
+    monkeypatch.setattr(block_gemm, "card_limits", lambda _: (processors, 99 << 10))
+    monkeypatch.setattr(block_gemm, "block_gemm_reference", None)
+    monkeypatch.setattr(block_gemm, "block_gemm_triton", None)
+    x, *weight, values = operands(rows, outputs, depth, False, dtype=torch.bfloat16)
+    result = block_gemm.block_gemm(x, *weight)
+    assert relative_error(result, x.float() @ values.T) < 3e-3
+    misaligned = torch.cat([x[:, :1], x], 1)[:, 1:]
+    assert torch.equal(block_gemm.block_gemm(misaligned, *weight), result)
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+def test_cuda_widens_every_fp8_number_exactly():
+    codes = torch.arange(256, device=DEVICE).byte()
+    weight = codes.new_zeros(256, 128)
+    weight[:, 5] = codes.where(codes % 128 < 127, 0)  # Which leaves out the NaNs.
+    x = torch.ones(1, 128, dtype=torch.bfloat16, device=DEVICE)
+    result = block_gemm.block_gemm_cuda(x, weight.view(FP8), x.new_ones(2, 1).float())
+    assert torch.equal(result[0], weight.view(FP8)[:, 5].bfloat16())
 
 
 def test_rows_stored_by_column():

@@ -1,9 +1,12 @@
 import re
+import shutil
 import sys
 
 import pytest
+import triton
 
 from tests.support import ROOT, run
+from vllm.model_executor.kernels.burst import native
 
 
 @pytest.mark.parametrize("architecture", ["90", "100", "120"])
@@ -14,3 +17,16 @@ def test_every_kernel_compiles(architecture):
     source = "".join(path.read_text() for path in (ROOT / "vllm").rglob("*.py"))
     kernels = set(re.findall(r"@triton\.jit.*\ndef (\w+_kernel)\(", source))
     assert set(re.findall(r"compiled (\w+)", result.stdout)) == kernels != set()
+
+
+@pytest.mark.skipif(
+    not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake"
+)
+def test_the_install_built_the_cuda_kernels_for_each_card():
+    """A failed build does not fail an install."""
+    native.open_library(native.FILE)
+    cuobjdump = triton.knobs.nvidia.cuobjdump.path
+    listing = run(cuobjdump, "--list-text", native.FILE).stdout
+    for kernel in "block_gemm_kernel", "gate_up_kernel", "down_kernel":
+        cards = re.findall(rf"{kernel}.*\.sm_(\d+)\.", listing)
+        assert set(cards) == {"90", "100", "120"}

@@ -5,10 +5,11 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from benchmarks.moe import QUANTIZATIONS, SHAPES, Checkpoint, Shape
+from benchmarks.moe import ALL_QUANTIZATIONS, QUANTIZATIONS, SHAPES, Checkpoint, Shape
 from tests.support import DEVICE, relative_error
 from tests.support.hopper import hopper  # noqa: F401
-from vllm.model_executor.kernels.burst.moe import kernels, reference
+from tests.support.host_cuda import cuda_kernels  # noqa: F401
+from vllm.model_executor.kernels.burst.moe import cuda, kernels, reference
 from vllm.plugins.burst.experts import experts_of
 
 pytestmark = pytest.mark.usefixtures("hopper")
@@ -88,10 +89,7 @@ def test_kernels_equal_the_oracle(
         assert relative_error(result, checkpoint.oracle(*batch)) < CLOSE
 
 
-def test_shared_repeated_and_missing_experts(monkeypatch):
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(kernels, "multiply", Mock(wraps=kernels.multiply))
-    checkpoint = Checkpoint(Shape("nvfp4", 4, 3, 128, 64), DEVICE)
+def awkward_batch(checkpoint):
     x, shares, _ = checkpoint.batch(9)
     rows = [
         [2, 0, -1],
@@ -103,27 +101,57 @@ def test_shared_repeated_and_missing_experts(monkeypatch):
     ]
     ids = torch.tensor(rows, device=DEVICE)
     x[1], shares[ids < 0] = torch.nan, torch.nan
-    strided = (part.T.contiguous().T for part in (x, shares, ids))
-    for result in run_both(checkpoint, *strided):
+    return [part.T.contiguous().T for part in (x, shares, ids)]
+
+
+def test_shared_repeated_and_missing_experts(monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(kernels, "multiply", Mock(wraps=kernels.multiply))
+    checkpoint = Checkpoint(Shape("nvfp4", 4, 3, 128, 64), DEVICE)
+    x, shares, ids = awkward_batch(checkpoint)
+    for result in run_both(checkpoint, x, shares, ids):
         assert relative_error(result, checkpoint.oracle(x, shares, ids)) < CLOSE
         assert not result[1].any()
     if DEVICE.type == "cpu":  # Three experts, each of four tiles and then two.
         assert kernels.multiply.call_count == 3 * (4 + 2)
 
 
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize("quantization", ALL_QUANTIZATIONS)
+@pytest.mark.parametrize(("tokens", "processors"), [(1, 132), (2, 132), (3, 4), (9, 2)])
+def test_cuda_equals_the_oracle(monkeypatch, quantization, tokens, processors):
+    """Each case shares out the second product in another way."""
+    monkeypatch.setattr(cuda, "card_limits", lambda device: (processors, 99 << 10))
+    limit = 0.5 if quantization == "deepseek" else None
+    checkpoint = Checkpoint(Shape(quantization, 4, 3, 128, 128, limit), DEVICE)
+    if quantization != "fp8" and tokens > 1:
+        with_uneven_outputs(checkpoint)
+    experts = experts_of(checkpoint.layer())
+    assert cuda.can_run(experts, 3)
+    x, shares, ids = batch = [part[:tokens] for part in awkward_batch(checkpoint)]
+    for path in cuda, reference:
+        result = path.run_experts(x, experts, ids, shares)
+        assert relative_error(result, checkpoint.oracle(*batch)) < 5e-3
+        assert not result[1:2].any()
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize("path", [kernels, cuda], ids=["Triton", "CUDA"])
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("tokens", [1, 3, 8, 16])
-def test_a_graph_follows_the_routing_and_repeats_itself(name, tokens):
+def test_a_graph_follows_the_routing_and_repeats_itself(path, name, tokens):
+    if path is kernels and SHAPES[name].quantization not in QUANTIZATIONS:
+        pytest.skip("only CUDA reads FP8 experts")
     checkpoint = Checkpoint(SHAPES[name]._replace(experts=32), DEVICE)
     experts = experts_of(checkpoint.layer())
     x, shares, ids = batch = checkpoint.batch(tokens)
-    kernels.run_experts(x, experts, ids, shares)
+    path.run_experts(x, experts, ids, shares)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = kernels.run_experts(x, experts, ids, shares)
+        result = path.run_experts(x, experts, ids, shares)
     for part, new in zip(batch, checkpoint.batch(tokens), strict=True):
         part.copy_(new)
-    first = kernels.run_experts(x, experts, ids, shares)
+    first = path.run_experts(x, experts, ids, shares)
     assert relative_error(first, checkpoint.oracle(*batch)) < CLOSE
     for _ in range(100):
         graph.replay()

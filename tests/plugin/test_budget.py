@@ -1,6 +1,7 @@
 """The budget, against a simulated card and draft, and the defaults that turn it on."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -98,7 +99,7 @@ def test_every_choice_fits_a_step(menu):
     ],
 )
 def test_defaults(target, draft, monkeypatch, on_gpu, spec, engine, expected):
-    platform = type("Platform", (), {"is_cuda": lambda: on_gpu})
+    platform = Mock(wraps=defaults.current_platform, is_cuda=lambda: on_gpu)
     monkeypatch.setattr(defaults, "current_platform", platform)
     config = configure(target, draft, spec={"speculator_options": spec}, **engine)
     options = Options.of(config)
@@ -112,6 +113,6 @@ def test_defaults(target, draft, monkeypatch, on_gpu, spec, engine, expected):
     [{"draft_sample_method": "probabilistic"}, {"rejection_sample_method": "block"}],
 )
 def test_stocks_own_tuning_keeps_chains(target, draft, monkeypatch, tuning):
-    platform = type("Platform", (), {"is_cuda": lambda: True})
+    platform = Mock(wraps=defaults.current_platform, is_cuda=lambda: True)
     monkeypatch.setattr(defaults, "current_platform", platform)
     assert configure(target, draft, spec=tuning).speculator_options == DRAFT_CHAINS

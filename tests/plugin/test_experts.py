@@ -7,9 +7,11 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from benchmarks.kernel_timing import without_cuda
 from benchmarks.moe import QUANTIZATIONS, Checkpoint, Shape
 from tests.support import DEVICE, relative_error
 from tests.support.hopper import hopper  # noqa: F401
+from tests.support.host_cuda import cuda_kernels  # noqa: F401
 from vllm.forward_context import (
     ForwardContext,
     get_forward_context,
@@ -20,7 +22,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import reload
-from vllm.plugins.burst import experts, runner
+from vllm.plugins.burst import experts, measured, runner
 from vllm.plugins.burst.experts import SmallBatches, attach
 from vllm.v1.worker.gpu.spec_decode.burst.options import Options
 
@@ -67,31 +69,60 @@ def test_only_small_batches_are_ours(quantization, watch, caplog):
     )
     with caplog.at_level("INFO", experts.logger.name):
         attach(layers)
-    assert counts == list(range(1, 17))  # One trial serves both layers.
+    trials = len(counts)
+    assert {1, 16} <= set(counts) and len(set(counts)) == trials  # Of one layer only.
     assert "2 MoE layer(s) run on vllm-burst's experts" in caplog.text
     assert error_of(layers[0], checkpoint, 1) < 5e-3
     assert error_of(layers[1], checkpoint, 16) < 5e-3
     assert error_of(layers[1], checkpoint, 17) < experts.TOLERANCE_IN_FP8
-    assert counts[16:] == [17]
+    assert counts[trials:] == [17]
 
 
-@pytest.mark.parametrize("is_on", [False, True])
-def test_the_option(is_on, watch):
-    watch(checkpoint := small("mxfp4"))
-    layer = checkpoint.layer()
-    options = Options(small_batch_experts=is_on)
-    runner._attach(SimpleNamespace(model=layer), options)
-    assert isinstance(layer.quant_method.apply, SmallBatches) == is_on
+@pytest.mark.parametrize(
+    ("option", "is_on_card", "width", "most"),
+    [
+        (False, True, 128, None),
+        (True, False, 64, 16),
+        ("auto", True, 128, 4),
+        ("auto", True, 64, None),
+        ("auto", False, 128, None),
+    ],
+)
+def test_the_option(option, is_on_card, width, most, watch, monkeypatch, caplog):
+    monkeypatch.setattr(measured, "_is_on_card", lambda: is_on_card)
+    monkeypatch.setattr(measured, "EXPERTS", {("NVFP4", 2, 256, width): (4, 4)})
+    counts, layer = watch(checkpoint := small("nvfp4")), checkpoint.layer()
+    engine = SimpleNamespace(model=layer, model_config=Mock(quantization="fp8"))
+    runner._attach(engine, Options(small_batch_experts=option))
+    assert getattr(layer.quant_method.apply, "most", None) == most
+    assert "WARNING" not in caplog.text
+    counts.clear()
+    for tokens in 4, 5:
+        error_of(layer, checkpoint, tokens)
+    assert counts == [tokens for tokens in (4, 5) if tokens > (most or 0)]
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+def test_fp8_experts_need_the_cuda_kernels(watch, caplog):
+    watch(checkpoint := Checkpoint(Shape("fp8", 2, 1, 128, 128), DEVICE))
+    with without_cuda():
+        assert_kept(layer := checkpoint.layer(), "without the CUDA kernels", caplog)
+    attach(layer)
+    assert isinstance(layer.quant_method.apply, SmallBatches)
+    assert error_of(layer, checkpoint, 3) < 5e-3
 
 
 @pytest.mark.parametrize("factor", [0.8, torch.nan])
-def test_a_disagreement_stops_the_start(factor, watch, monkeypatch):
+def test_a_disagreement_stops_a_start_that_asked(factor, watch, monkeypatch, caplog):
     watch(checkpoint := small("deepseek"))
     monkeypatch.setattr(
         moe, "run_experts", lambda *args, real=moe.run_experts: real(*args) * factor
     )
     with pytest.raises(RuntimeError, match="Turn small_batch_experts off"):
-        attach(checkpoint.layer())
+        attach(layer := checkpoint.layer())
+    attach(layer, {experts.shape_of(layer): 16})
+    assert not isinstance(layer.quant_method.apply, SmallBatches)
+    assert "keep vLLM's kernel. vllm-burst's experts differ" in caplog.text
 
 
 def test_dummy_weights_pass_the_trial(watch):
@@ -109,6 +140,7 @@ def test_reloaded_weights_are_used(quantization, watch):
     reload.record_metadata_for_reloading(layer)
     attach(old.load(layer))
     addresses = [layer.w13_weight.data_ptr(), layer.w2_weight_scale.data_ptr()]
+    counts.clear()
     reload.initialize_layerwise_reload(layer)
     for name, tensor in new.tensors.items():
         for expert, part in enumerate(tensor):
@@ -121,7 +153,7 @@ def test_reloaded_weights_are_used(quantization, watch):
                 parameter = getattr(layer, name)
                 parameter.weight_loader(parameter, piece.squeeze(), name, shard, expert)
     reload.finalize_layerwise_reload(layer, None)
-    assert error_of(layer, new, 2) < 5e-3 and len(counts) == 16
+    assert error_of(layer, new, 2) < 5e-3 and not counts
     assert addresses == [layer.w13_weight.data_ptr(), layer.w2_weight_scale.data_ptr()]
 
 

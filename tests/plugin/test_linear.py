@@ -7,7 +7,7 @@ from benchmarks.linear import exact_product, one_rank, random_layer
 from tests.support import DEVICE, relative_error
 from tests.support.engines import configure
 from vllm.platforms.portable import linear as _portable_kernels  # noqa: F401
-from vllm.plugins.burst import linear
+from vllm.plugins.burst import linear, measured
 
 # bf16's rounding, and that of the base's FP8 activations.
 OURS, BASE = pytest.approx(0.002, abs=0.002), pytest.approx(0.035, abs=0.025)
@@ -66,6 +66,17 @@ def test_weights_in_an_order_of_the_bases_own_are_refused(layer, monkeypatch):
     monkeypatch.setattr(kernel, "apply_block_scaled_mm", lambda *a: real(*a).flip(1))
     with pytest.raises(RuntimeError, match=r"disagrees with .* \(384, 256\)"):
         linear.attach(layer, 8)
+    linear.attach(layer, 8, {(384, 256): 8})
+    assert not isinstance(kernel.apply_weights, linear.SmallBatchLinear)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "most"), [({(384, 256): 4}, 4), ({(384, 256): 32}, 8), ({(1, 1): 8}, 0)]
+)
+def test_by_itself_it_keeps_to_what_was_measured(layer, shapes, most):
+    linear.attach(layer, 8, shapes)
+    for rows in 1, 4, 5, 8, 9:
+        assert error(layer, layer, rows) == (OURS if rows <= most else BASE)
 
 
 def test_a_target_with_no_such_layer_says_so(caplog):
@@ -87,10 +98,13 @@ def test_a_bad_crossover_is_refused_before_any_worker(target, draft, value):
         )
 
 
-def test_compiled_graphs_are_not_shared_across_the_options(target, draft):
-    on = {"small_batch_linear": True}
-    factors = {
-        str(configure(target, draft, spec={"speculator_options": x}).compile_factors())
-        for x in ({}, {}, on, on | {"linear_crossover": 8})
-    }
-    assert len(factors) == 3
+def test_compiled_graphs_are_not_shared_across_the_options(target, draft, monkeypatch):
+    def factors(**options):
+        spec = {"speculator_options": options}
+        return str(configure(target, draft, spec=spec).compile_factors())
+
+    monkeypatch.setattr(measured, "_is_on_card", lambda: False)
+    found = {factors(), factors(), factors(small_batch_linear=True)}
+    found.add(factors(small_batch_linear=True, linear_crossover=8))
+    monkeypatch.setattr(measured, "_is_on_card", lambda: True)
+    assert len(found | {factors()}) == 4

@@ -19,7 +19,7 @@ from humming import device as humming_device
 
 from tests.support import DEVICE
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe
+from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe, triton_moe
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker import workspace
@@ -114,8 +114,9 @@ def pretend(patch):
     patch.setattr(torch.cuda, "device", nullcontext)
     patch.setattr("vllm.utils.humming.get_heuristics_config", lambda **named: [])
     patch.setattr(fused_humming_moe, "create_humming_locks", lambda device: None)
-    experts = fused_humming_moe.HummingExpertsBase
-    patch.setattr(experts, "_supports_current_device", staticmethod(lambda: True))
+    for experts in fused_humming_moe.HummingExpertsBase, triton_moe.TritonExperts:
+        patch.setattr(experts, "_supports_current_device", staticmethod(lambda: True))
+    patch.setattr(type(current_platform), "supports_fp8", lambda platform: True)
     capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
     patch.setattr(type(current_platform), "get_device_capability", capability)
 

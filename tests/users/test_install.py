@@ -54,8 +54,12 @@ class Environment:
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout")
-    shutil.copytree(ROOT / "vllm", folder / "vllm")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("vllm", "csrc"):
+        shutil.copytree(
+            ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so")
+        )
+    build = "pyproject.toml", "setup.py", "CMakeLists.txt", "MANIFEST.in"
+    for name in (*build, "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = "git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost"
     for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
@@ -64,7 +68,9 @@ def checkout(tmp_path_factory):
 
 
 def test_from_a_wheel_and_uninstalled_again(checkout, tmp_path):
-    succeed(sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", tmp_path, checkout)
+    """It is built with no compiler to be found."""
+    wheel = sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", tmp_path, checkout
+    succeed(*wheel, PATH=str(tmp_path))
     environment = Environment(tmp_path / "venv")
     before = environment.vllm_files()
     environment.pip("install", *OFFLINE, *tmp_path.glob("*.whl"))
@@ -87,9 +93,13 @@ def test_from_a_wheel_and_uninstalled_again(checkout, tmp_path):
     environment.run("python", "-c", "from vllm import LLM")
 
 
-def test_from_a_git_url(checkout, tmp_path):
+def test_from_a_git_url_with_a_compiler_that_fails(checkout, tmp_path, monkeypatch):
+    (tmp_path / "nvcc").symlink_to(shutil.which("false"))
+    monkeypatch.setenv("CUDACXX", str(tmp_path / "nvcc"))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     environment = Environment(tmp_path / "venv")
     environment.pip("install", *OFFLINE, f"git+{checkout.as_uri()}")
+    assert not list(environment.site.glob("vllm/model_executor/kernels/burst/*.so"))
     text = environment.run("vllm-burst", *DEMO)
     reply = text.partition(f"> {PROMPT}\n")[2].partition("\n\nTokens a step:")[0]
     assert "eggs" in reply and "[" in reply

@@ -11,13 +11,6 @@ from vllm.v1.worker.gpu.spec_decode.burst.budget.menu import GRAPH_ROWS
 from vllm.v1.worker.gpu.spec_decode.burst.options import MOST_DRAFTS, Options
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
-GRAPH_SIZES = (
-    "cudagraph_capture_sizes",
-    "max_cudagraph_capture_size",
-    "decode_cudagraph_capture_request_sizes",
-    "max_decode_cudagraph_capture_requests",
-)
-
 
 def our_options(config: VllmConfig) -> Options | None:
     """None if the engine does not speculate, or stock's code serves it."""
@@ -105,10 +98,21 @@ def _left_out(config: VllmConfig, given: Options) -> dict[str, Any]:
     }
 
 
-def _widen_graphs(config: VllmConfig, depth: int) -> None:
-    """The base stops at 512 rows, beyond which the host is slower than the draft."""
+def _size_tree_graphs(config: VllmConfig, depth: int) -> None:
+    """On most cards the base stops at 512 rows, and larger steps wait for the host."""
     compilation = config.compilation_config
-    if all(getattr(compilation, name) is None for name in GRAPH_SIZES):
+    rows = compilation.cudagraph_capture_sizes or [
+        compilation.max_cudagraph_capture_size
+    ]
+    requests = (
+        compilation.decode_cudagraph_capture_request_sizes,
+        compilation.max_decode_cudagraph_capture_requests,
+        current_platform.get_cudagraph_capture_defaults(config).max_decode_requests,
+    )
+    if rows[0] is not None:  # The base would let the widest trees exceed the user's.
+        if compilation.max_decode_cudagraph_capture_tokens is None:
+            compilation.max_decode_cudagraph_capture_tokens = max(rows)
+    elif all(size is None for size in requests):
         compilation.max_decode_cudagraph_capture_requests = min(
             config.scheduler_config.max_num_seqs, GRAPH_ROWS[-1] // (depth + 1)
         )
@@ -132,6 +136,7 @@ def settle(config: VllmConfig) -> None:
             rows = config.scheduler_config.max_num_batched_tokens
             room = min(rows, config.model_config.max_model_len // 3) // 2
             most = max(depth, min(MOST_DRAFTS, room))
+            _size_tree_graphs(config, depth)
     else:
         most, lacking = options.verify_budget, _lacking_for_fixed(config, options)
     if lacking:
@@ -139,7 +144,6 @@ def settle(config: VllmConfig) -> None:
     spec.speculator_options["draft_depth"], spec.num_speculative_tokens = depth, most
     if options.verify_budget == "auto":  # Which tells the base that K varies.
         spec.num_speculative_tokens_per_batch_size = [(1, 1, most)]
-        _widen_graphs(config, depth)
 
 
 def install() -> None:
