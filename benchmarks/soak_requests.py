@@ -25,6 +25,13 @@ SCHEMA = {
     "required": ["colour", "bright"],
     "additionalProperties": False,
 }
+# As the model writes them, without their blanks.
+CALLS = [
+    '<tool_call>{"name":"paint","arguments":'
+    f'{{"colour":"{colour}","bright":{bright}}}}}</tool_call>'
+    for colour in COLOURS
+    for bright in ("true", "false")
+]
 
 
 class Asker:
@@ -107,8 +114,8 @@ async def tool_call(asker, rng):
     [choice] = reply.choices
     # A tool's grammar allows any blanks, and a sampled reply may go on writing them.
     if choice.finish_reason == "length" and not choice.message.tool_calls:
-        text = choice.message.content
-        assert text.lstrip().startswith("{") and text[-16:].isspace(), text
+        start = "".join(choice.message.content.split())
+        assert start and any(call.startswith(start) for call in CALLS), choice
         return
     assert choice.message.tool_calls, choice
     [call] = choice.message.tool_calls

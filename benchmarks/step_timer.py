@@ -96,7 +96,7 @@ def time_steps(llm, count, sampling, context=PROMPT_TOKENS, idle_cycles=0):
         if not batch.num_draft_tokens:
             return propose(batch, *args, **named)
         if idle_cycles:
-            torch.cuda._sleep(idle_cycles)  # noqa: SLF001
+            timed("idle", torch.cuda._sleep, idle_cycles)  # noqa: SLF001
         before = allocations() if len(full) == ALLOCATION_STEP else None
         drafts = timed("draft", propose, batch, *args, **named)
         if before is not None:

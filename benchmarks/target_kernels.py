@@ -4,11 +4,20 @@ Qwen3.6-35B-A3B keeps all its layers, with random weights. Two engines need 80 G
 """
 
 import tempfile
+from statistics import median
 
 from benchmarks.engine_process import runner_of
 from benchmarks.pairings import HYBRID, Pairing, arguments_of, in_fp8_blocks, parser_for
 from benchmarks.report import Report
-from benchmarks.step_timer import compare_steps, prepare_all, start
+from benchmarks.step_timer import (
+    IDLE_CYCLES,
+    PROMPT_TOKENS,
+    compare_steps,
+    prepare_all,
+    start,
+    time_steps,
+)
+from benchmarks.verify import SAMPLINGS
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.plugins.burst import experts, linear
 
@@ -38,14 +47,20 @@ def vary_drafts(llm):
     speculator.propose = lambda *args, **named: propose(*args, **named).random_(100_000)
 
 
+def gpu_time(engine):
+    """Of a step at batch 1. The GPU idles so that it never waits for a slow host."""
+    parts = engine.call(
+        time_steps, 1, SAMPLINGS["greedy"], PROMPT_TOKENS, 2 * IDLE_CYCLES
+    )
+    return median(parts["step"]) - median(parts["idle"])
+
+
 def compare(report, option, configs, home):
     pairing = Pairing(TARGETS[option], "Qwen3.6-35B-A3B-DFlash", "dflash", 7, HYBRID)
     target, drafter, spec = arguments_of(pairing, configs, home, CHANGES)
     options = dict(HYBRID, batches=BATCHES, kv_cache_memory_bytes=3 << 30)
-    specs = [
-        spec | {"speculator_options": dict.fromkeys(TARGETS, on)}
-        for on in (False, True)
-    ]
+    off = dict.fromkeys(TARGETS, False)
+    specs = [spec | {"speculator_options": x} for x in (off, off | {option: True})]
     pair = [start(True, target, drafter, each, **options) for each in specs]
     prepare_all(pair, BATCHES, ["greedy"])
     served = [engine.call(layers_served) for engine in pair]
@@ -55,6 +70,7 @@ def compare(report, option, configs, home):
     for count in BATCHES:
         case = f"{TARGETS[option]}, B={count}"
         compare_steps(report, case, pair, count, "greedy", 1)
+    report.add(f"{TARGETS[option]}, B=1, on the GPU", *map(gpu_time, pair), "ms a step")
     for engine in pair:
         engine.close()
 

@@ -234,8 +234,11 @@ static const char *run(const Experts &job, Stream stream) {
   if (auto error = launch(gate_up_kernel<FORMAT, GROUPS>, job, grid, first.warps,
                           first.warps * 2 * BYTES, stream))
     return error;
+  // Blocks start wherever there is room first. Two large ones must not fit side by side.
+  size_t bytes = second.warps * second.ahead * BYTES;
+  if (second.warps == MOST_WARPS && bytes < 114 << 10) bytes = 114 << 10;
   return launch(down_kernel<FORMAT, GROUPS>, job, dim3(second.splits, job.hidden / 64),
-                second.warps, second.warps * second.ahead * BYTES, stream);
+                second.warps, bytes, stream);
 }
 
 template <Format FORMAT> static const char *run(const Experts &job, Stream stream) {

@@ -24,6 +24,7 @@ from tests.support.engines import (
 from tests.support.oracle import Oracle
 from vllm import SamplingParams
 from vllm.entrypoints.burst.counters import read_acceptance
+from vllm.plugins.burst import graphs, trees
 
 TREES = {"token_trees": True, "verify_budget": 20}
 SMALL = dict(
@@ -127,6 +128,24 @@ def test_dflash_with_lookup(target, draft, plain):
         for run in (outputs, plain)
     )
     assert ours == pytest.approx(expected, abs=5e-2 if ON_GPU else 1e-3)
+
+
+def test_the_budget_with_prefills_on_our_attention(target, draft, plain, monkeypatch):
+    """Without a GPU, a step is told that it has a graph, and then runs eagerly."""
+    lone_prefills, real = [], trees.TreeAttention.prepare
+
+    def prepare(attention, batch):
+        real(attention, batch)
+        if batch.has_prefill and not batch.num_draft_tokens:
+            lone_prefills.append((batch.num_tokens <= 80, attention.is_needed))
+
+    monkeypatch.setattr(trees.TreeAttention, "prepare", prepare)
+    monkeypatch.setattr(graphs, "most_tree_rows", lambda config: 80)
+    spec = dflash(draft, 4, speculator_options={"verify_budget": "auto"})
+    with engine(target, spec, **SMALL) as llm:
+        assert llm.collective_rpc("has_trees") == [True]
+        assert replies(decode(llm, 3)) == replies([*plain[:3], plain[-1]])
+    assert set(lone_prefills) == {(True, True), (False, False)}
 
 
 @pytest.mark.parametrize("ranks", [1 if ON_GPU else 2])

@@ -48,6 +48,7 @@ def parameters(function):
         (Scheduler, "self._update_after_schedule(scheduler_output)"),
         (AsyncScheduler, "[-1] * scheduler_output.num_spec_tokens_to_schedule"),
         (model_runner, "= self.gather_batch_req_state("),
+        (model_runner, "if not batch_req_state.decode_graph_eligible:"),
         (model_runner, "adaptive_verification.compact_batch("),
         (model_runner, "adaptive_verification.reallocate_drafts(req_ids, idx_mapping)"),
         (model_runner, "self.structured_outputs_worker = StructuredOutputsWorker("),

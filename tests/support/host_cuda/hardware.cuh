@@ -178,6 +178,7 @@ inline void multiply_add(float *sums, uint4 w, uint2 x) {
 template <class Job>
 const char *launch(void (*kernel)(Job), const Job &job, dim3 grid, int warps,
                    size_t scratch_bytes, Stream) {
+  if (scratch_bytes > 94 << 10) return "an RTX card has too little shared memory";
   gridDim = grid, blockDim = 32 * warps;
   for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
     for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++) {

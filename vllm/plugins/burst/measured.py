@@ -9,10 +9,29 @@ from vllm.model_executor.kernels.burst import native
 from vllm.platforms import current_platform
 
 CARD = "NVIDIA H200"
+# In an engine a kernel gains less than by itself, so a narrower win does not count.
+MARGIN = 1.1
 # By outputs and depth.
-LINEAR: dict[tuple[int, int], tuple[int, int]] = {}
+LINEAR = {
+    (12288, 2048): (16, 0),
+    (9216, 2048): (8, 0),
+    (2048, 4096): (32, 32),
+    (1024, 2048): (64, 64),
+    (2048, 512): (32, 32),
+    (1536, 4096): (32, 32),
+    (8192, 1024): (16, 0),
+    (4096, 2048): (16, 16),
+    (1024, 4096): (64, 64),
+    (3392, 6144): (16, 16),
+    (6144, 2048): (16, 0),
+}
 # By format, experts a token, hidden size and width.
-EXPERTS: dict[tuple[str, int, int, int], tuple[int, int]] = {}
+EXPERTS = {
+    ("MXFP4_FOR_FP8", 6, 4096, 1024): (6, 2),
+    ("MXFP4", 8, 6144, 256): (6, 8),
+    ("NVFP4", 8, 2048, 512): (8, 6),
+    ("FP8_BLOCKS", 8, 2048, 512): (2, 0),
+}
 
 
 def here(table: dict) -> dict[tuple, int]:
