@@ -25,7 +25,11 @@ from benchmarks.report import Report
 from benchmarks.trees import editing_prompts
 from benchmarks.verify import SAMPLINGS
 from vllm import SamplingParams
-from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, shipped_config
+from vllm.model_executor.drafters.shipped import (
+    SHIPPED_TARGET,
+    fetch_target,
+    shipped_config,
+)
 
 # By requests at a time: those that must finish.
 LOADS = {1: 16, 4: 32, 16: 64, 64: 128, 128: 192}
@@ -186,9 +190,9 @@ def main():
         "--pair", type=Path, help="a folder to keep the pair's 19 GB in"
     )
     args = parser.parse_args()
-    source = (
-        args.target if Path(args.target).is_dir() else snapshot_download(args.target)
-    )
+    source = fetch_target() if args.target == SHIPPED_TARGET else args.target
+    if not Path(source).is_dir():
+        source = snapshot_download(source)
     tokenizer = AutoTokenizer.from_pretrained(source)
     mixed, edits = choose_prompts(args.gsm8k, args.spec_bench, tokenizer)
     stop, report = tokenizer.eos_token_id, Report("serving")
