@@ -136,12 +136,13 @@ def test_cuda_equals_the_oracle(monkeypatch, quantization, tokens, processors):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize("path", [kernels, cuda], ids=["Triton", "CUDA"])
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("tokens", [1, 3, 8, 16])
-def test_a_graph_follows_the_routing_and_repeats_itself(path, name, tokens):
-    if path is kernels and SHAPES[name].quantization not in QUANTIZATIONS:
+def test_a_graph_follows_the_routing_and_repeats_itself(path, name, tokens, request):
+    if path is cuda:
+        request.getfixturevalue("cuda_kernels")
+    elif SHAPES[name].quantization not in QUANTIZATIONS:
         pytest.skip("only CUDA reads FP8 experts")
     checkpoint = Checkpoint(SHAPES[name]._replace(experts=32), DEVICE)
     experts = experts_of(checkpoint.layer())

@@ -69,13 +69,12 @@ def test_only_small_batches_are_ours(quantization, watch, caplog):
     )
     with caplog.at_level("INFO", experts.logger.name):
         attach(layers)
-    trials = len(counts)
-    assert {1, 16} <= set(counts) and len(set(counts)) == trials  # Of one layer only.
+    assert counts == list(range(1, 17))  # One trial serves both layers.
     assert "2 MoE layer(s) run on vllm-burst's experts" in caplog.text
     assert error_of(layers[0], checkpoint, 1) < 5e-3
     assert error_of(layers[1], checkpoint, 16) < 5e-3
     assert error_of(layers[1], checkpoint, 17) < experts.TOLERANCE_IN_FP8
-    assert counts[trials:] == [17]
+    assert counts[16:] == [17]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +139,6 @@ def test_reloaded_weights_are_used(quantization, watch):
     reload.record_metadata_for_reloading(layer)
     attach(old.load(layer))
     addresses = [layer.w13_weight.data_ptr(), layer.w2_weight_scale.data_ptr()]
-    counts.clear()
     reload.initialize_layerwise_reload(layer)
     for name, tensor in new.tensors.items():
         for expert, part in enumerate(tensor):
@@ -153,7 +151,7 @@ def test_reloaded_weights_are_used(quantization, watch):
                 parameter = getattr(layer, name)
                 parameter.weight_loader(parameter, piece.squeeze(), name, shard, expert)
     reload.finalize_layerwise_reload(layer, None)
-    assert error_of(layer, new, 2) < 5e-3 and not counts
+    assert error_of(layer, new, 2) < 5e-3 and len(counts) == 16
     assert addresses == [layer.w13_weight.data_ptr(), layer.w2_weight_scale.data_ptr()]
 
 

@@ -161,9 +161,7 @@ def _compare(layer: Any, tokens: int) -> None:
 
 
 def _compare_all(layer: Any, most: int) -> None:
-    """Triton's tilings differ with the tokens, and each is compiled here."""
-    in_cuda = moe.cuda.can_run(experts_of(layer), layer.top_k)
-    for tokens in {1, most} if in_cuda else range(1, most + 1):
+    for tokens in range(1, most + 1):  # Their tilings differ.
         _compare(layer, tokens)
 
 
