@@ -101,17 +101,16 @@ def _left_out(config: VllmConfig, given: Options) -> dict[str, Any]:
 def _size_tree_graphs(config: VllmConfig, depth: int) -> None:
     """On most cards the base stops at 512 rows, and larger steps wait for the host."""
     compilation = config.compilation_config
-    rows = compilation.cudagraph_capture_sizes or [
-        compilation.max_cudagraph_capture_size
-    ]
+    sizes = compilation.cudagraph_capture_sizes or []
+    cap = max(sizes, default=compilation.max_cudagraph_capture_size)
     requests = (
         compilation.decode_cudagraph_capture_request_sizes,
         compilation.max_decode_cudagraph_capture_requests,
         current_platform.get_cudagraph_capture_defaults(config).max_decode_requests,
     )
-    if rows[0] is not None:  # The base would let the widest trees exceed the user's.
+    if cap is not None:  # The base would let the widest trees exceed the user's.
         if compilation.max_decode_cudagraph_capture_tokens is None:
-            compilation.max_decode_cudagraph_capture_tokens = max(rows)
+            compilation.max_decode_cudagraph_capture_tokens = cap
     elif all(size is None for size in requests):
         compilation.max_decode_cudagraph_capture_requests = min(
             config.scheduler_config.max_num_seqs, GRAPH_ROWS[-1] // (depth + 1)

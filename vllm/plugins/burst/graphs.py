@@ -24,6 +24,10 @@ def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
     return [size for size in sizes if size < limit] + [limit] * (limit > 0)
 
 
+def _has_decode_graphs(mode: CUDAGraphMode) -> bool:
+    return mode.decode_mode() == FULL and mode.separate_routine()
+
+
 def add_chains(manager: Any, width: int, most_rows: int) -> None:
     """`width` is the rows of each request."""
     by_requests: list[BatchExecutionDescriptor] = []
@@ -50,8 +54,7 @@ def add_trees(manager: Any, nodes: int, most_rows: int) -> None:
 def most_tree_rows(config: Any) -> int:
     """Of a graph with trees, or 0 if the config allows none."""
     compilation = config.compilation_config
-    mode = compilation.cudagraph_mode
-    if mode.decode_mode() != FULL or not mode.separate_routine():
+    if not _has_decode_graphs(compilation.cudagraph_mode):
         return 0
     limit = decode_cudagraph_capture_max_tokens(compilation)
     each = min(config.model_config.max_model_len, SHORT_PREFILL)
@@ -91,8 +94,7 @@ def admit_prefills(runner: Any) -> None:
 
 
 def extend(manager: Any, menu: Menu) -> None:
-    mode = manager.cudagraph_mode
-    if mode.decode_mode() != FULL or not mode.separate_routine():
+    if not _has_decode_graphs(manager.cudagraph_mode):
         return
     limit = decode_cudagraph_capture_max_tokens(manager.compilation_config)
     if menu.has_trees:

@@ -103,12 +103,16 @@ def block_factors(scales: torch.Tensor, outputs: int, blocks: int) -> torch.Tens
     return (exponents.float() - 127).exp2()
 
 
+def widen_blocks(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """[outputs, depth] in fp32."""
+    blocks = weight.float().unflatten(1, (-1, BLOCK.value))
+    return (blocks * block_factors(scales, *blocks.shape[:2])[..., None]).flatten(1)
+
+
 def block_gemm_reference(
     x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
 ) -> torch.Tensor:
-    blocks = weight.float().unflatten(1, (-1, BLOCK.value))
-    factors = block_factors(scales, *blocks.shape[:2])
-    return (x.float() @ (blocks * factors[..., None]).flatten(1).T).to(x.dtype)
+    return (x.float() @ widen_blocks(weight, scales).T).to(x.dtype)
 
 
 def block_gemm_triton(

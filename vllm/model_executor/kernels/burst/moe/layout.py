@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst.block_gemm import widen_blocks
+
 BLOCK = 64
 
 
@@ -54,8 +56,7 @@ class Projection(NamedTuple):
     def widened(self, expert: int) -> torch.Tensor:
         """[outputs, depth] in fp32, with the padding."""
         if self.format == Format.FP8_BLOCKS:
-            tiles = self.words[expert].float().view(-1, 128, self.shape[1] // 128, 128)
-            return (tiles * self.scales[expert, :, None, :, None]).view(self.shape)
+            return widen_blocks(self.words[expert], self.scales[expert])
         groups, outputs = self.scales.shape[1:]
         blocks, words = outputs // BLOCK, self.words[expert]
         shifts = torch.arange(0, 32, 4, device=words.device, dtype=torch.int32)
