@@ -54,19 +54,20 @@ def resident_mib(pid):
 async def tokens_a_step(url, asker, rounds=1):
     """On the same greedy prompts each time, with the server to themselves.
 
-    A budget now and then tries a step too small for a chain, so the best round counts.
+    A budget now and then tries a step with no drafts, so the best round counts. vLLM's
+    count of drafted steps leaves such a step out, and would flatter its round.
     """
-    names = "spec_decode_num_accepted_tokens_total", "spec_decode_num_drafts_total"
+    names = "generation_tokens_total", "spec_decode_num_accepted_tokens_total"
     await drained(url)
     rates = []
     for _ in range(rounds):
         before = [metric(url, name) for name in names]
         await asker.fixed_questions()
-        accepted, steps = (
+        tokens, accepted = (
             metric(url, n) - b for n, b in zip(names, before, strict=True)
         )
-        rates.append(accepted / max(steps, 1))
-    return 1 + max(rates)
+        rates.append(tokens / (tokens - accepted))
+    return max(rates)
 
 
 async def drained(url):
