@@ -13,8 +13,8 @@ struct BlockGemm {
 };
 
 // A warp asks for AHEAD blocks of depth at once, the first before its inputs are ready.
-template <int TILES, int GROUPS, int AHEAD>
-__global__ void __launch_bounds__(512) block_gemm_kernel(const BlockGemm job) {
+template <int TILES, int GROUPS, int AHEAD, int REGISTERS = 128>
+__global__ void __maxnreg__(REGISTERS) block_gemm_kernel(const BlockGemm job) {
   const int g = threadIdx.x % 32 / 4, first = blockIdx.y * 16 * TILES;
   const int blocks = job.depth / 128, warps = blockDim.x / 32;
   const float *scales = job.scales + first / 128 * job.scales_row_stride;
@@ -74,6 +74,9 @@ static const char *run(const BlockGemm &job, Stream stream) {
   const size_t bytes = job.warps * Sums<TILES, GROUPS>::BYTES_A_WARP;
   auto kernel = job.ahead == 1 ? block_gemm_kernel<TILES, GROUPS, 1>
                                : block_gemm_kernel<TILES, GROUPS, TILES == 2 ? 1 : 4 / GROUPS>;
+  // Two of the largest blocks must fit side by side.
+  if (TILES == 1 && GROUPS == 2 && job.ahead == 1 && job.warps == MOST_WARPS)
+    kernel = block_gemm_kernel<1, 2, 1, 64>;
   return launch(kernel, job, grid, job.warps, bytes, stream);
 }
 

@@ -13,9 +13,11 @@ struct Projection {
   const uint16_t *output_factors;  // [experts, outputs], or null
   int outputs, depth;              // with their padding
   int warps, splits;               // of a block, and blocks of a cluster
-  int ahead;                       // a warp's chunks in flight: 2, or 3 for `down`
 
-  INLINE size_t start(int expert) const { return size_t(expert) * outputs * depth; }
+  // Among bytes that each stand for so many `weights`.
+  INLINE size_t start(unsigned expert, unsigned weights) const {
+    return size_t(expert) * (unsigned(outputs * depth) / weights);
+  }
 
   INLINE float expert_factor(int expert) const {
     return expert_factors ? expert_factors[expert] : 1;
@@ -29,42 +31,60 @@ struct Projection {
   }
 };
 
+// Where a lane's share of an expert's first chunk is.
+struct Source {
+  const uint8_t *words, *scales;
+};
+
 template <Format FORMAT> struct Chunk {
   static constexpr int RUN = FORMAT == MXFP4_FOR_FP8 ? 4 : 2;
   static constexpr int SCALES = FORMAT == NVFP4 ? 4 : 2;
   uint4 words[4];
-  uint2 scales[SCALES];
+  uint4 scales[SCALES];  // a pair for each tile
 
   struct Stored {
     uint4 words[4][32];
-    uint2 scales[8][4];
+    uint4 scales[4][8];  // Their bytes arrive in the first half.
   };
 
-  static INLINE void fetch(Stored &to, const Projection &matrix, int expert,
-                           unsigned octet, int chunk) {
-    const int lane = threadIdx.x % 32, q = lane % 4;
-    const size_t start = matrix.start(expert) + size_t(chunk) * 64 * matrix.outputs;
-    const uint8_t *own = matrix.words + start / 2 + q * 16;
-    UNROLLED for (int n = 0; n < 4; n++)
-      start_copy<16>(&to.words[n][lane],
-                     FORMAT == MXFP4_FOR_FP8
-                         ? own + octet / 8 * 2048 + octet % 8 * 64 + n * 512
-                         : own + octet * 64 + n * 8 * matrix.outputs);
-    own = matrix.scales + start / (64 / SCALES) + octet * 8 + q * matrix.outputs;
-    if (q < SCALES) start_copy<8>(&to.scales[lane / 4][q], own);
+  static INLINE Source find(const Projection &matrix, int expert, unsigned octet) {
+    const unsigned q = threadIdx.x % 4;
+    const unsigned own = FORMAT == MXFP4_FOR_FP8 ? octet / 8 * 32 + octet % 8 : octet;
+    return {matrix.words + matrix.start(expert, 2) + (own * 64 + q * 16),
+            matrix.scales + matrix.start(expert, 64 / SCALES) +
+                (octet * 8 + q % SCALES * matrix.outputs)};
   }
 
-  INLINE Chunk(const Stored &from) {
-    const int lane = threadIdx.x % 32;
+  static INLINE void fetch(Stored &to, const Projection &matrix, Source from,
+                           unsigned chunk) {
+    const unsigned lane = threadIdx.x % 32, before = chunk * matrix.outputs;
+    const unsigned stride = FORMAT == MXFP4_FOR_FP8 ? 512 : 8 * matrix.outputs;
+    const uint8_t *own = from.words + before * 32;
+    UNROLLED for (int n = 0; n < 4; n++, own += stride)
+      start_copy<16>(&to.words[n][lane], own);
+    if (lane % 4 < SCALES)
+      start_copy<8>(&to.scales[lane % 4][lane / 4], from.scales + before * SCALES);
+  }
+
+  // Whole warps call this.
+  INLINE Chunk(Stored &from) {
+    const int lane = threadIdx.x % 32, g = lane / 4;
+    const auto widened = [](const uint4 &bytes) {
+      return uint4{widen_scales(bytes.x, 0), widen_scales(bytes.x, 1),
+                   widen_scales(bytes.y, 0), widen_scales(bytes.y, 1)};
+    };
+    // Four lanes need the same scales. With this many, it pays to share the work.
+    constexpr bool IS_SHARED = SCALES == 4;
+    if (IS_SHARED) from.scales[lane % 4][g] = widened(from.scales[lane % 4][g]);
     UNROLLED for (int n = 0; n < 4; n++) words[n] = from.words[n][lane];
-    UNROLLED for (int n = 0; n < SCALES; n++) scales[n] = from.scales[lane / 4][n];
+    if (IS_SHARED) __syncwarp();
+    UNROLLED for (int n = 0; n < SCALES; n++)
+      scales[n] = IS_SHARED ? from.scales[n][g] : widened(from.scales[n][g]);
   }
 
   // Of a tile's two outputs, times what makes up for the tiny numbers below.
-  INLINE uint32_t scales_of(int step, int tile) const {
-    const uint2 bytes = scales[step * SCALES / 4];
-    const uint32_t pair =
-        pick_bytes(tile < 2 ? bytes.x : bytes.y, 0, tile % 2 ? 0x4342 : 0x4140);
+  static INLINE uint32_t widen_scales(uint32_t bytes, int half) {
+    const uint32_t pair = pick_bytes(bytes, 0, half ? 0x4342 : 0x4140);
     if (FORMAT == MXFP4_FOR_FP8) return pair * in_register(128) + powers_of_two(96);
     if (FORMAT == MXFP4) return times(pair << 7, powers_of_two(94));
     return times(times(pair << 4, powers_of_two(120)), powers_of_two(94));
@@ -93,7 +113,7 @@ template <Format FORMAT> struct Chunk {
       first = {spread(word, 0), spread(word, 4)};
       second = {spread(word >> 8, 0), spread(word >> 8, 4)};
     }
-    const uint32_t both = scales_of(step, tile);
+    const uint32_t both = word_of(scales[step * SCALES / 4], tile);
     const uint32_t low = half_twice(both, 0), high = half_twice(both, 1);
     return {times(first.x, low), times(second.x, high), times(first.y, low),
             times(second.y, high)};
@@ -110,15 +130,19 @@ template <> struct Chunk<FP8_BLOCKS> {
     float scales[32];
   };
 
-  static INLINE void fetch(Stored &to, const Projection &matrix, int expert,
-                           unsigned octet, int chunk) {
-    const int lane = threadIdx.x % 32;
-    const size_t start = matrix.start(expert), output = octet / 8 * 64 + octet % 8;
-    const uint8_t *own = matrix.words + start + output * matrix.depth + chunk * 64;
-    UNROLLED for (int j = 0; j < 8; j++)
-      start_long_copy(&to.words[j][lane], own + 8 * j * matrix.depth + lane % 4 * 16);
-    const size_t block = (start / 128 + octet / 16 * matrix.depth) / 128 + chunk / 2;
-    start_copy<4>(to.scales + lane, matrix.scales + 4 * block);
+  static INLINE Source find(const Projection &matrix, int expert, unsigned octet) {
+    const unsigned output = octet / 8 * 64 + octet % 8, q = threadIdx.x % 4;
+    return {matrix.words + matrix.start(expert, 1) + (output * matrix.depth + q * 16),
+            matrix.scales + matrix.start(expert, 4096) + octet / 16 * matrix.depth / 32};
+  }
+
+  static INLINE void fetch(Stored &to, const Projection &matrix, Source from,
+                           unsigned chunk) {
+    const unsigned lane = threadIdx.x % 32, stride = 8 * matrix.depth;
+    const uint8_t *own = from.words + chunk * 64;
+    UNROLLED for (int j = 0; j < 8; j++, own += stride)
+      start_long_copy(&to.words[j][lane], own);
+    start_copy<4>(to.scales + lane, from.scales + chunk / 2 * 4);
   }
 
   INLINE Chunk(const Stored &from) : scale(from.scales[threadIdx.x % 32]) {

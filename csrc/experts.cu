@@ -4,6 +4,8 @@
 #include "expert_weights.cuh"
 
 constexpr int MOST_ROUTES = 256;
+// A warp's chunks in flight. Instructions set the pace, so more of them gain nothing.
+constexpr int AHEAD = 2;
 
 // kernels/burst/moe/cuda.py has the same fields.
 struct Experts {
@@ -40,23 +42,27 @@ INLINE Visit visit_of(const Experts &job, int route) {
 
 // A chunk on its way from memory, and the activations that it is for.
 template <Format FORMAT, int GROUPS> struct Stage {
+  static constexpr int RUN = Chunk<FORMAT>::RUN;
   typename Chunk<FORMAT>::Stored weights;
   uint16_t rows[8 * GROUPS][72];  // The padding spreads them over the banks.
 
-  INLINE void fetch_rows(const uint16_t *first, int stride, uint32_t tokens) {
-    const int place = threadIdx.x % 8 * 8;
-    UNROLLED for (int n = 0; n < 2 * GROUPS; n++)
-      if (const int token = 4 * n + threadIdx.x % 32 / 8; tokens >> token & 1)
-        start_copy<16>(rows[token] + place, first + token * stride + place);
+  INLINE void fetch_rows(const uint16_t *first, unsigned stride, uint32_t tokens) {
+    const unsigned place = threadIdx.x % 8 * 8;
+    UNROLLED for (int n = 0; n < 2 * GROUPS; n++) {
+      const unsigned token = 4 * n + threadIdx.x % 32 / 8;
+      start_copy_or_zeros(rows[token] + place, first + (token * stride + place),
+                          tokens >> token & 1);
+    }
   }
 
-  INLINE void multiply(const Chunk<FORMAT> &chunk, uint32_t tokens,
-                       Sums<4, GROUPS> &sums) const {
+  INLINE void multiply(const Chunk<FORMAT> &chunk, Sums<4, GROUPS> &sums) const {
+    const int lane = threadIdx.x % 32;
     Activations x[GROUPS];
-    UNROLLED for (int group = 0; group < GROUPS; group++) {
-      const int token = group * 8 + threadIdx.x % 32 / 4;
-      x[group].template load<Chunk<FORMAT>::RUN>(rows[token], tokens >> token & 1);
-    }
+    UNROLLED for (int group = 0; group < GROUPS; group++)
+      if constexpr (RUN == 2)
+        x[group].deal(rows[group * 8 + lane % 8]);
+      else
+        x[group].template load<RUN>(rows[group * 8 + lane / 4], true);
     UNROLLED for (int step = 0; step < 4; step++)
       UNROLLED for (int tile = 0; tile < 4; tile++) {
         const uint4 w = chunk.widen(step, tile);
@@ -73,8 +79,7 @@ INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int co
   const Projection &matrix = IS_DOWN ? job.down : job.gate_up;
   const unsigned depth = IS_DOWN ? job.width : job.hidden, chunks = depth / 64;
   const unsigned warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  const int ahead = IS_DOWN ? matrix.ahead : 2;
-  auto *stages = reinterpret_cast<Stage<FORMAT, GROUPS> *>(scratch()) + warp * ahead;
+  auto *stages = reinterpret_cast<Stage<FORMAT, GROUPS> *>(scratch()) + warp * AHEAD;
   const unsigned share = blockIdx.x * warps + warp, shares = gridDim.x * warps;
   const unsigned first = count * chunks * share / shares;
   const int items = count * chunks * (share + 1) / shares - first;
@@ -83,66 +88,69 @@ INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int co
     const Visit *visit;
     unsigned chunk;
   } read = {visits + (IS_DOWN ? first / chunks : 0), IS_DOWN ? first % chunks : first};
-  Cursor weights = read, rows = read;
+  Cursor next = read;
   const auto advance = [&](Cursor &at) {
     if (++at.chunk == chunks && IS_DOWN) at = {at.visit + 1, 0};
   };
-  const auto fetch_weights = [&](int stage) {
-    Chunk<FORMAT>::fetch(stages[stage].weights, matrix, weights.visit->expert, octet,
-                         weights.chunk);
-    advance(weights);
+  const auto fetch_weights = [&](int stage, Cursor at) {
+    const Source source = Chunk<FORMAT>::find(matrix, at.visit->expert, octet);
+    Chunk<FORMAT>::fetch(stages[stage].weights, matrix, source, at.chunk);
   };
-  const auto fetch_rows = [&](int stage) {
-    const uint16_t *all =
-        IS_DOWN ? job.gated + rows.visit->route * job.tokens * depth : job.x;
-    stages[stage].fetch_rows(all + rows.chunk * 64, depth, rows.visit->tokens);
-    advance(rows);
+  const auto fetch_rows = [&](int stage, Cursor at) {
+    const unsigned before = IS_DOWN ? at.visit->route * job.tokens * depth : 0;
+    const uint16_t *all = IS_DOWN ? job.gated : job.x;
+    stages[stage].fetch_rows(all + (before + at.chunk * 64), depth, at.visit->tokens);
   };
-  ROLLED for (int stage = 0; stage < ahead; stage++) {
-    if (stage < items) fetch_weights(stage);
+  ROLLED for (int stage = 0; stage < AHEAD; stage++, advance(next)) {
+    if (stage < items) fetch_weights(stage, next);
     if (IS_DOWN) continue;
-    if (stage < items) fetch_rows(stage);
+    if (stage < items) fetch_rows(stage, next);
     close_copies();
   }
   while_waiting();
   if (IS_DOWN) {
-    ROLLED for (int stage = 0; stage < ahead; stage++) {
-      if (stage < items) fetch_rows(stage);
+    next = read;
+    ROLLED for (int stage = 0; stage < AHEAD; stage++, advance(next)) {
+      if (stage < items) fetch_rows(stage, next);
       close_copies();
     }
   }
 
   Sums<4, GROUPS> sums;
-  for (int item = 0, stage = 0; item < items; item++) {
-    ahead == 2 ? await_copies<1>() : await_copies<2>();
+  ROLLED for (int item = 0; item < items; item++, advance(read), advance(next)) {
+    const int stage = unsigned(item) % AHEAD;
+    await_copies<AHEAD - 1>();
     __syncwarp();
     const Chunk<FORMAT> chunk(stages[stage].weights);
     Sums<4, GROUPS> part;
     if constexpr (FORMAT == FP8_BLOCKS) {
-      stages[stage].multiply(chunk, read.visit->tokens, part);
+      stages[stage].multiply(chunk, part);
       sums.add(part, [&](int) { return chunk.scale; });
     } else if (IS_DOWN && FORMAT == MXFP4_FOR_FP8 && matrix.output_factors) {
       float factors[8];
       UNROLLED for (int j = 0; j < 8; j++)
         factors[j] = matrix.output_factor(read.visit->expert, octet, j);
-      stages[stage].multiply(chunk, read.visit->tokens, part);
+      stages[stage].multiply(chunk, part);
       sums.add(part, [&](int j) { return factors[j]; });
     } else {
-      stages[stage].multiply(chunk, read.visit->tokens, sums);
+      stages[stage].multiply(chunk, sums);
     }
-    advance(read);
     __syncwarp();
-    if (item + ahead < items) fetch_weights(stage), fetch_rows(stage);
+    if (item + AHEAD < items) fetch_weights(stage, next), fetch_rows(stage, next);
     close_copies();
-    stage = stage + 1 == ahead ? 0 : stage + 1;
   }
   __syncthreads();  // The sums will overwrite the stages.
   return sums;
 }
 
+// Fewer spill, and more leave room for fewer blocks.
+constexpr int registers(Format format, int groups) {
+  return groups > 1 ? 128 : format == MXFP4_FOR_FP8 ? 80 : 96;
+}
+
 // Half a warp has four octets of gates, and the other half what those multiply.
 template <Format FORMAT, int GROUPS>
-__global__ void __launch_bounds__(512) gate_up_kernel(const Experts job) {
+__global__ void __maxnreg__(registers(FORMAT, GROUPS)) gate_up_kernel(const Experts job) {
   await_inputs();
   const Visit visit = visit_of(job, blockIdx.z);
   if (!visit.tokens) return;
@@ -228,17 +236,16 @@ __global__ void __launch_bounds__(512) down_kernel(const Experts job) {
 template <Format FORMAT, int GROUPS>
 static const char *run(const Experts &job, Stream stream) {
   constexpr size_t BYTES = sizeof(Stage<FORMAT, GROUPS>);
-  static_assert(2 * BYTES >= Sums<4, GROUPS>::BYTES_A_WARP);
+  static_assert(AHEAD * BYTES >= Sums<4, GROUPS>::BYTES_A_WARP);
+  // Blocks start wherever there is room first. Two large ones must not fit side by side.
+  static_assert(MOST_WARPS * AHEAD * BYTES > 114 << 10);
   const Projection &first = job.gate_up, &second = job.down;
   const dim3 grid(first.splits, job.width / 32, job.tokens * job.top);
   if (auto error = launch(gate_up_kernel<FORMAT, GROUPS>, job, grid, first.warps,
-                          first.warps * 2 * BYTES, stream))
+                          first.warps * AHEAD * BYTES, stream))
     return error;
-  // Blocks start wherever there is room first. Two large ones must not fit side by side.
-  size_t bytes = second.warps * second.ahead * BYTES;
-  if (second.warps == MOST_WARPS && bytes < 114 << 10) bytes = 114 << 10;
   return launch(down_kernel<FORMAT, GROUPS>, job, dim3(second.splits, job.hidden / 64),
-                second.warps, bytes, stream);
+                second.warps, second.warps * AHEAD * BYTES, stream);
 }
 
 template <Format FORMAT> static const char *run(const Experts &job, Stream stream) {

@@ -17,7 +17,7 @@ INLINE uint16_t to_bf16(float value) {
 // Weights are read once, so they leave the L1 cache to the activations.
 INLINE uint4 read_once(const void *address) {
   uint4 w;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
                : "l"(address));
   return w;
@@ -33,10 +33,28 @@ template <int BYTES> INLINE void start_copy(void *place, const void *source) {
                  "n"(BYTES));
 }
 
+// Of 16 bytes, or of zeros that read nothing.
+INLINE void start_copy_or_zeros(void *place, const void *source, bool exists) {
+  const auto to = uint32_t(__cvta_generic_to_shared(place));
+  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0;"
+               "cp.async.cg.shared.global [%0], [%1], 16, absent;}" ::"r"(to),
+               "l"(source), "r"(uint32_t(exists)));
+}
+
+// Lane 8n + g points to 16 bytes of shared memory. Their word q is lane 4g + q's word n.
+INLINE uint4 deal_words(const void *place) {
+  uint4 w;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
+               : "r"(uint32_t(__cvta_generic_to_shared(place)))
+               : "memory");
+  return w;
+}
+
 // Of 16 bytes, whose neighbours will be wanted next and so come as far as the L2 cache.
 INLINE void start_long_copy(void *place, const void *source) {
   const auto to = uint32_t(__cvta_generic_to_shared(place));
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(source));
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(source));
 }
 
 INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -39,15 +39,20 @@ struct Activations {
     if (!exists) return;
     row += threadIdx.x % 4 * RUN;
     UNROLLED for (int step = 0; step < 4; step++) {
-      if (RUN == 2) {
-        const auto *pairs = reinterpret_cast<const uint32_t *>(row + 16 * step);
-        steps[step] = {pairs[0], pairs[4]};
-      } else if (RUN == 4) {
+      if (RUN == 4) {
         steps[step] = *reinterpret_cast<const uint2 *>(row + 16 * step);
       } else if (step % 2 == 0) {
         const uint4 pairs = *reinterpret_cast<const uint4 *>(row + 4 * step);
         steps[step] = {pairs.x, pairs.y}, steps[step + 1] = {pairs.z, pairs.w};
       }
+    }
+  }
+
+  // Two neighbours at a time, from shared memory. Lane 8n + g gives row g.
+  INLINE void deal(const uint16_t *row) {
+    UNROLLED for (int step = 0; step < 4; step += 2) {
+      const uint4 pairs = deal_words(row + 16 * step + threadIdx.x % 32 / 8 * 8);
+      steps[step] = {pairs.x, pairs.y}, steps[step + 1] = {pairs.z, pairs.w};
     }
   }
 };

@@ -49,8 +49,15 @@ def test_kernel_equals_reference(rows, outputs, depth, processors, packed, monke
 @pytest.mark.parametrize("rows", [1, 8, 13])
 @pytest.mark.parametrize(
     ("outputs", "depth", "processors"),
-    [(24, 128, 132), (16, 9344, 132), (136, 1152, 4), (136, 1152, 1)],
-    ids=["one warp", "far ahead", "narrow tiles", "wide tiles"],
+    [
+        pytest.param(24, 128, 132, id="one warp"),
+        pytest.param(16, 9344, 132, id="far ahead"),
+        pytest.param(40, 2176, 2, id="the most warps"),
+        pytest.param(136, 1152, 4, id="two tiles a processor"),
+        pytest.param(120, 1152, 2, id="nearly four"),
+        pytest.param(136, 1152, 2, id="four"),
+        pytest.param(136, 1152, 1, id="eight"),
+    ],
 )
 def test_cuda_equals_reference(rows, outputs, depth, processors, monkeypatch):
     monkeypatch.setattr(block_gemm, "card_limits", lambda _: (processors, 99 << 10))

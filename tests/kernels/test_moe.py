@@ -118,9 +118,9 @@ def test_shared_repeated_and_missing_experts(monkeypatch):
 
 @pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize("quantization", ALL_QUANTIZATIONS)
-@pytest.mark.parametrize(("tokens", "processors"), [(1, 132), (2, 132), (3, 4), (9, 2)])
+@pytest.mark.parametrize(("tokens", "processors"), [(1, 132), (2, 12), (3, 4), (9, 2)])
 def test_cuda_equals_the_oracle(monkeypatch, quantization, tokens, processors):
-    """Each case shares out the second product in another way."""
+    """Each case shares out a product in another way."""
     monkeypatch.setattr(cuda, "card_limits", lambda device: (processors, 99 << 10))
     limit = 0.5 if quantization == "deepseek" else None
     checkpoint = Checkpoint(Shape(quantization, 4, 3, 128, 128, limit), DEVICE)

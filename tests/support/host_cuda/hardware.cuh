@@ -5,6 +5,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -14,6 +15,7 @@
 #define INLINE inline
 #define __global__
 #define __launch_bounds__(threads)
+#define __maxnreg__(registers)
 #define __shared__ static
 #define __expf expf
 #define __fdividef(a, b) ((a) / (b))
@@ -117,9 +119,22 @@ template <int BYTES> void start_copy(void *place, const void *source) {
   *static_cast<Piece *>(place) = *static_cast<const Piece *>(source);
 }
 inline void start_long_copy(void *to, const void *from) { start_copy<16>(to, from); }
+inline void start_copy_or_zeros(void *to, const void *from, bool exists) {
+  static const uint4 zeros = {};
+  start_copy<16>(to, exists ? from : &zeros);
+}
 inline float *scratch_of(int block) { return host::blocks[block].scratch.data(); }
 inline float *scratch() { return scratch_of(blockIdx.x); }
 inline uint4 read_once(const void *place) { return *static_cast<const uint4 *>(place); }
+
+inline uint4 deal_words(const void *place) {
+  const host::Offer *offers = host::exchange({read_once(place)});
+  const auto word = [&](int n) {
+    const uint4 row = offers[8 * n + threadIdx.x % 32 / 4].w;
+    return std::array{row.x, row.y, row.z, row.w}[threadIdx.x % 4];
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
 
 inline uint32_t __reduce_or_sync(uint32_t, uint32_t bits) {
   const host::Offer *offers = host::exchange({{bits}});

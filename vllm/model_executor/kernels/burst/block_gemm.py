@@ -155,13 +155,22 @@ class Job(ctypes.Structure):
 def cuda_tiling(x: torch.Tensor, outputs: int) -> tuple[int, int, int]:
     """A block's tiles of 16 outputs, its warps, and their blocks of depth in flight.
 
-    Measured on an H200. The narrower the layer, the more each block asks for at once.
+    Measured on an H200. The wider the layer, the smaller a block must be for all of
+    them to run at once.
     """
     each, blocks = outputs / 16 / card_limits(x.device)[0], x.shape[1] // BLOCK.value
-    if each > 3.5:
-        return 2, min(4 if len(x) > 8 and each > 4 else 8, blocks), 1
-    ahead = 1 if each > 1 else 2 if len(x) > 8 else 4
-    return 1, min(8 if each > 2 else 16, blocks), ahead
+    has_two_groups = len(x) > 8
+    if each > 5:
+        tiles, warps = (1, 3) if has_two_groups else (2, 6)
+    elif each > 4:
+        tiles, warps = 1, 4 if has_two_groups else 6
+    elif each > 3.5:
+        tiles, warps = 2, 8
+    elif each > 2:
+        tiles, warps = 1, 6 if has_two_groups else 8
+    else:
+        tiles, warps = 1, 16
+    return tiles, min(warps, blocks), 1 if each > 1 else 2 if has_two_groups else 4
 
 
 def block_gemm_cuda(

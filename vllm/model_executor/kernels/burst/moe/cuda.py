@@ -22,7 +22,7 @@ STATIC_BYTES = 5 << 10
 
 class Matrix(ctypes.Structure):
     _fields_ = native.fields(
-        "words scales expert_factors output_factors", "outputs depth warps splits ahead"
+        "words scales expert_factors output_factors", "outputs depth warps splits"
     )
 
 
@@ -56,31 +56,38 @@ class Sharing(NamedTuple):
 
     warps: int  # of a block
     splits: int = 1  # blocks of a cluster
-    ahead: int = 2  # chunks that a warp has in flight
+    ahead: int = 2  # chunks that a warp has in flight, which csrc/ fixes
 
 
 def share_gate_up(tiles: int, chunks: int, tokens: int, processors: int) -> Sharing:
-    if tokens >= 8 or tiles > 4 * processors:
+    if tokens > 8:
         return Sharing(4)
-    return Sharing(16 if tiles <= processors and chunks >= 64 else 8)
+    if 2 * tiles <= 3 * processors:
+        return Sharing(16)
+    return Sharing(8 if chunks >= 64 or tiles <= 2 * processors else 4)
 
 
-def share_down(tiles: int, tokens: int, processors: int) -> Sharing:
+def share_down(
+    tiles: int, tokens: int, processors: int, in_fp8: bool = False
+) -> Sharing:
+    """Larger clusters are slower. Three leave processors to a shared expert, too."""
+    if 2 * tiles > processors:
+        return Sharing(16)
     if 4 * tiles > processors:
-        return Sharing(16, 2 if 2 * tiles <= processors else 1)
-    return Sharing(8, 4) if tokens == 1 else Sharing(4, 8, 3)
+        return Sharing(12, 2)
+    return Sharing(12 if in_fp8 or tokens > 8 else 16, 3)
 
 
 def _matrix(weight: Projection, sharing: Sharing, tokens: int) -> Matrix:
     """With fewer warps, where the card has too little shared memory."""
-    stage = 4224 if weight.format == Format.FP8_BLOCKS else 2304
+    stage = 4224 if weight.format == Format.FP8_BLOCKS else 2560
     stage += 144 * (16 if tokens > 8 else 8)
     room = card_limits(weight.words.device)[1] - STATIC_BYTES
     warps = min(sharing.warps, room // (sharing.ahead * stage))
     by_output = weight.has_output_factors
     factors = (None, weight.factors) if by_output else (weight.factors, None)
     addresses = native.addresses(weight.words, weight.scales, *factors)
-    return Matrix(*addresses, *weight.shape, *sharing._replace(warps=warps))
+    return Matrix(*addresses, *weight.shape, warps, sharing.splits)
 
 
 def run_experts(
@@ -92,7 +99,8 @@ def run_experts(
     gated, out = x.new_empty(routes, tokens, width), x.new_empty(tokens, hidden)
     processors = card_limits(x.device)[0]
     first = share_gate_up(routes * width // 32, hidden // BLOCK, tokens, processors)
-    second = share_down(hidden // BLOCK, tokens, processors)
+    in_fp8 = experts.down.format == Format.FP8_BLOCKS
+    second = share_down(hidden // BLOCK, tokens, processors, in_fp8)
     job = Job(
         *native.addresses(x, ids, shares, gated, out),
         _matrix(experts.gate_up, first, tokens),
