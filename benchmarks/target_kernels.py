@@ -1,4 +1,4 @@
-"""Times whole steps of our engine, without its small-batch kernels and with.
+"""Times whole steps of our engine, without its small-batch kernels and by default.
 
 Qwen3.6-35B-A3B keeps all its layers, with random weights. Two engines need 80 GiB.
 """
@@ -28,6 +28,8 @@ TARGETS = {
 CHANGES = {"Qwen3.6-35B-A3B": in_fp8_blocks}
 # The second has too many rows for our kernels, and shows what passing them on costs.
 BATCHES = 1, 3
+# A busy host moves a step by more than our kernels do, for seconds at a time.
+ROUNDS = 8
 
 
 def layers_served(llm):
@@ -59,8 +61,7 @@ def compare(report, option, configs, home):
     pairing = Pairing(TARGETS[option], "Qwen3.6-35B-A3B-DFlash", "dflash", 7, HYBRID)
     target, drafter, spec = arguments_of(pairing, configs, home, CHANGES)
     options = dict(HYBRID, batches=BATCHES, kv_cache_memory_bytes=3 << 30)
-    off = dict.fromkeys(TARGETS, False)
-    specs = [spec | {"speculator_options": x} for x in (off, off | {option: True})]
+    specs = spec | {"speculator_options": dict.fromkeys(TARGETS, False)}, spec
     pair = [start(True, target, drafter, each, **options) for each in specs]
     prepare_all(pair, BATCHES, ["greedy"])
     served = [engine.call(layers_served) for engine in pair]
@@ -69,7 +70,7 @@ def compare(report, option, configs, home):
         engine.call(vary_drafts)
     for count in BATCHES:
         case = f"{TARGETS[option]}, B={count}"
-        compare_steps(report, case, pair, count, "greedy", 1)
+        compare_steps(report, case, pair, count, "greedy", ROUNDS)
     report.add(f"{TARGETS[option]}, B=1, on the GPU", *map(gpu_time, pair), "ms a step")
     for engine in pair:
         engine.close()
