@@ -96,8 +96,11 @@ def test_vllms_own_benchmark_reports_acceptance(url):
 
 
 def test_holds_under_mixed_load(server, log):
+    rounds = 1 if DEVICE.type == "cpu" else 8  # Only a GPU's budget varies.
     # In so few requests the allocators have not yet settled.
-    load = soak.soak(*server, 2 * len(KINDS), len(KINDS), most_growth=0.25)
+    load = soak.soak(
+        *server, 2 * len(KINDS), len(KINDS), most_growth=0.25, rounds=rounds
+    )
     _, problems = asyncio.run(load)
     assert problems == []
     assert "vllm-burst doctor" not in log.read_text()
