@@ -143,7 +143,7 @@ INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int co
   return sums;
 }
 
-// Fewer spill, and more leave room for fewer blocks.
+// Of a thread. With fewer it spills, and with more, fewer blocks run at once.
 constexpr int registers(Format format, int groups) {
   return groups > 1 ? 128 : format == MXFP4_FOR_FP8 ? 80 : 96;
 }

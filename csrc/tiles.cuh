@@ -35,6 +35,7 @@ struct Activations {
 
   // A lane has RUN neighbours at a time, as it has of the weights.
   template <int RUN> INLINE void load(const uint16_t *row, bool exists) {
+    static_assert(RUN == 4 || RUN == 16, "Runs of two are dealt.");
     UNROLLED for (int step = 0; step < 4; step++) steps[step] = {0, 0};
     if (!exists) return;
     row += threadIdx.x % 4 * RUN;

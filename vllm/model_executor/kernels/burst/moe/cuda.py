@@ -70,7 +70,7 @@ def share_gate_up(tiles: int, chunks: int, tokens: int, processors: int) -> Shar
 def share_down(
     tiles: int, tokens: int, processors: int, in_fp8: bool = False
 ) -> Sharing:
-    """Larger clusters are slower. Three leave processors to a shared expert, too."""
+    """Clusters of more than three were slower in FP4, and at best 3% faster in FP8."""
     if 2 * tiles > processors:
         return Sharing(16)
     if 4 * tiles > processors:
