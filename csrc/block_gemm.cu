@@ -1,6 +1,6 @@
 // Up to 16 bf16 rows times FP8 weights that have a scale for each block of 128 by 128.
 
-#include "tiles.cuh"
+#include "fp8_weights.cuh"
 
 // kernels/burst/block_gemm.py has the same fields.
 struct BlockGemm {
@@ -21,16 +21,12 @@ __global__ void __maxnreg__(REGISTERS) block_gemm_kernel(const BlockGemm job) {
   const uint8_t *weights = job.weight + size_t(first) * job.depth;
   const int last = job.outputs - 1 - first;
 
-  uint4 words[AHEAD][2][2 * TILES];
-  float factors[AHEAD];
+  Slab<TILES> slabs[AHEAD];
   const auto fetch = [&](int place, int block) {
-    if (block >= blocks) return;
-    UNROLLED for (int j = 0; j < 2 * TILES; j++)
-      UNROLLED for (int half = 0; half < 2; half++) {
-        const unsigned start = min(g + 8 * j, last) * job.depth + block * 128;
-        words[place][half][j] = read_once(weights + (start + threadIdx.x % 4 * 16) + half * 64);
-      }
-    factors[place] = scales[block * job.scales_column_stride];
+    const auto find = [&](int j) {
+      return weights + unsigned(min(g + 8 * j, last) * job.depth + block * 128);
+    };
+    if (block < blocks) slabs[place].fetch(find, scales + block * job.scales_column_stride);
   };
   int block = threadIdx.x / 32;
   UNROLLED for (int place = 0; place < AHEAD; place++)
@@ -41,22 +37,11 @@ __global__ void __maxnreg__(REGISTERS) block_gemm_kernel(const BlockGemm job) {
   while (block < blocks) {
     UNROLLED for (int place = 0; place < AHEAD; place++, block += warps) {
       if (block >= blocks) break;
-      Sums<TILES, GROUPS> part;
-      UNROLLED for (int half = 0; half < 2; half++) {
-        Activations x[GROUPS];
-        UNROLLED for (int group = 0; group < GROUPS; group++) {
-          const int row = group * 8 + g, start = block * 128 + half * 64;
-          x[group].template load<16>(job.x + (row * job.x_stride + start), row < job.rows);
-        }
-        UNROLLED for (int step = 0; step < 4; step++)
-          UNROLLED for (int tile = 0; tile < TILES; tile++) {
-            const uint4 *both = words[place][half] + 2 * tile;
-            const uint4 w = widen_fp8(word_of(both[0], step), word_of(both[1], step));
-            UNROLLED for (int group = 0; group < GROUPS; group++)
-              multiply_add(part.of(group, tile), w, x[group].steps[step]);
-          }
-      }
-      sums.add(part, [&](int) { return factors[place]; });
+      const auto rows = [&](int half, int group) {
+        const int row = group * 8 + g, start = block * 128 + half * 64;
+        return slab_rows(job.x + (row * job.x_stride + start), row < job.rows);
+      };
+      slabs[place].multiply(rows, sums);
       fetch(place, block + AHEAD * warps);
     }
   }

@@ -1,44 +1,9 @@
-// Routed experts for up to 16 bf16 rows, in two launches. A *route* is one choice of
-// one token, and the first route to an expert works for every token that chose it.
+// Routed experts in FP4. Widening them sets the pace.
 
-#include "expert_weights.cuh"
+#include "fp4_weights.cuh"
 
-constexpr int MOST_ROUTES = 256;
-// A warp's chunks in flight. Instructions set the pace, so more of them gain nothing.
+// A warp's chunks in flight. More of them gain nothing.
 constexpr int AHEAD = 2;
-
-// kernels/burst/moe/cuda.py has the same fields.
-struct Experts {
-  const uint16_t *x;    // [tokens, hidden]
-  const int *ids;       // [tokens, top], each `id_words` long
-  const float *shares;  // [tokens, top]
-  uint16_t *gated;      // scratch [routes, tokens, width], with the shares in it
-  uint16_t *out;        // [tokens, hidden]
-  Projection gate_up, down;
-  int format, experts, tokens, top, id_words, hidden, width;
-  float limit;
-
-  INLINE int expert(int route) const {
-    const int id = ids[route * id_words];
-    return id >= 0 && id < experts ? id : -1;
-  }
-};
-
-struct Visit {
-  int expert, route;
-  uint32_t tokens;  // a bit for each that chose the expert
-};
-
-// Whole warps call this. It has no tokens unless `route` is an expert's first.
-INLINE Visit visit_of(const Experts &job, int route) {
-  const int expert = job.expert(route);
-  uint32_t tokens = 0, is_late = expert < 0;
-  ROLLED for (int other = threadIdx.x % 32; other < job.tokens * job.top; other += 32)
-    if (job.expert(other) == expert)
-      tokens |= 1 << other / job.top, is_late |= other < route;
-  const uint32_t all = __reduce_or_sync(~0u, tokens | is_late << 31);
-  return {expert, route, all >> 31 ? 0 : all};
-}
 
 // A chunk on its way from memory, and the activations that it is for.
 template <Format FORMAT, int GROUPS> struct Stage {
@@ -93,8 +58,7 @@ INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int co
     if (++at.chunk == chunks && IS_DOWN) at = {at.visit + 1, 0};
   };
   const auto fetch_weights = [&](int stage, Cursor at) {
-    const Source source = Chunk<FORMAT>::find(matrix, at.visit->expert, octet);
-    Chunk<FORMAT>::fetch(stages[stage].weights, matrix, source, at.chunk);
+    Chunk<FORMAT>::fetch(stages[stage].weights, matrix, at.visit->expert, octet, at.chunk);
   };
   const auto fetch_rows = [&](int stage, Cursor at) {
     const unsigned before = IS_DOWN ? at.visit->route * job.tokens * depth : 0;
@@ -122,11 +86,8 @@ INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int co
     await_copies<AHEAD - 1>();
     __syncwarp();
     const Chunk<FORMAT> chunk(stages[stage].weights);
-    Sums<4, GROUPS> part;
-    if constexpr (FORMAT == FP8_BLOCKS) {
-      stages[stage].multiply(chunk, part);
-      sums.add(part, [&](int) { return chunk.scale; });
-    } else if (IS_DOWN && FORMAT == MXFP4_FOR_FP8 && matrix.output_factors) {
+    if (IS_DOWN && FORMAT == MXFP4_FOR_FP8 && matrix.output_factors) {
+      Sums<4, GROUPS> part;
       float factors[8];
       UNROLLED for (int j = 0; j < 8; j++)
         factors[j] = matrix.output_factor(read.visit->expert, octet, j);
@@ -167,65 +128,26 @@ __global__ void __maxnreg__(registers(FORMAT, GROUPS)) gate_up_kernel(const Expe
         factors[g][j] = whole * job.gate_up.output_factor(visit.expert, octet, j);
       }
     }
-    if (warp == blockDim.x / 32 - 1 && lane < job.tokens) {
-      const float whole = job.down.expert_factor(visit.expert);
-      uint32_t matches = 0;
-      for (int choice = 0; choice < job.top; choice++)
-        matches |= (job.expert(lane * job.top + choice) == visit.expert) << choice;
-      float share = 0;
-      for (; matches; matches &= matches - 1)
-        share += job.shares[lane * job.top + __ffs(matches) - 1];
-      shares[lane] = share * whole;
-    }
+    if (warp == blockDim.x / 32 - 1 && lane < job.tokens)
+      shares[lane] = job.down.expert_factor(visit.expert) * job.share(lane, visit.expert);
   };
   auto sums = visit_all<FORMAT, GROUPS, false>(job, &visit, 1, octet, note_factors);
   sums.gather([&](int token, int j, float total) {
     total *= factors[g][j];
     const float partner = __shfl_down_sync(~0u, total, 16);
     if (g >= 4 || !(visit.tokens >> token & 1)) return;
-    // Unlike fminf, these keep a NaN.
-    const float opening = total > job.limit ? job.limit : total;
-    const float value =
-        fabsf(partner) > job.limit ? copysignf(job.limit, partner) : partner;
     const int output = gate / 8 * 64 + gate % 8 + 8 * j;
     job.gated[(visit.route * job.tokens + token) * job.width + output] =
-        to_bf16(__fdividef(opening, 1 + __expf(-opening)) * value * shares[token]);
+        to_bf16(job.activate(total, partner) * shares[token]);
   });
 }
 
 // A cluster has 64 outputs of every expert, so its sums are the result.
 template <Format FORMAT, int GROUPS>
 __global__ void __launch_bounds__(512) down_kernel(const Experts job) {
-  // The routing is final: the first kernel awaited it before it let this one start.
   __shared__ Visit visits[MOST_ROUTES];
-  __shared__ int count, chosen[MOST_ROUTES];
-  const int routes = job.tokens * job.top, lane = threadIdx.x % 32;
-  ROLLED for (int route = threadIdx.x; route < routes; route += blockDim.x)
-    chosen[route] = job.expert(route);
-  __syncthreads();
-  ROLLED for (int route = threadIdx.x; route < routes; route += blockDim.x) {
-    const int expert = chosen[route];
-    uint32_t tokens = 0, is_late = expert < 0;
-    ROLLED for (int token = 0, other = 0; token < job.tokens; token++)
-      for (int choice = 0; choice < job.top; choice++, other++)
-        if (chosen[other] == expert) tokens |= 1 << token, is_late |= other < route;
-    visits[route] = {expert, route, is_late ? 0 : tokens};
-  }
-  __syncthreads();
-  if (threadIdx.x < 32) {
-    int kept = 0;
-    ROLLED for (int route = lane; route - lane < routes; route += 32) {
-      const Visit visit = route < routes ? visits[route] : Visit{};
-      const uint32_t keepers = __ballot_sync(~0u, visit.tokens);
-      __syncwarp();
-      if (visit.tokens) visits[kept + __popc(keepers & ((1u << lane) - 1))] = visit;
-      kept += __popc(keepers);
-    }
-    if (lane == 0) count = kept;
-  }
-  __syncthreads();
-
-  const int g = lane / 4, octet = blockIdx.y * 8 + g;
+  const int count = list_visits(job, visits);
+  const int g = threadIdx.x % 32 / 4, octet = blockIdx.y * 8 + g;
   visit_all<FORMAT, GROUPS, true>(job, visits, count, octet, [] { await_inputs(); })
       .gather([&](int token, int j, float total) {
         if (token < job.tokens)
@@ -252,11 +174,13 @@ template <Format FORMAT> static const char *run(const Experts &job, Stream strea
   return job.tokens > 8 ? run<FORMAT, 2>(job, stream) : run<FORMAT, 1>(job, stream);
 }
 
+const char *fp8_experts(const Experts &job, Stream stream);
+
 extern "C" const char *experts(const Experts &job, Stream stream) {
   switch (job.format) {
     case MXFP4: return run<MXFP4>(job, stream);
     case NVFP4: return run<NVFP4>(job, stream);
     case MXFP4_FOR_FP8: return run<MXFP4_FOR_FP8>(job, stream);
-    default: return run<FP8_BLOCKS>(job, stream);
+    default: return fp8_experts(job, stream);
   }
 }

@@ -51,12 +51,6 @@ INLINE uint4 deal_words(const void *place) {
   return w;
 }
 
-// Of 16 bytes, whose neighbours will be wanted next and so come as far as the L2 cache.
-INLINE void start_long_copy(void *place, const void *source) {
-  const auto to = uint32_t(__cvta_generic_to_shared(place));
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(source));
-}
-
 INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Until at most the LATEST batches of this thread are unfinished.

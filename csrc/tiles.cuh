@@ -1,4 +1,4 @@
-// What both products share. Weights go from memory to registers to the tensor cores.
+// What all the products share. Weights are widened in registers, for the tensor cores.
 // The warps of a cluster share a tile's depth, and add their sums in a fixed order.
 #pragma once
 
@@ -18,15 +18,6 @@ INLINE constexpr uint32_t powers_of_two(int exponent) {
 
 INLINE uint32_t word_of(const uint4 &words, int index) {
   return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
-}
-
-// Four FP8 weights of one output, and four of the output eight on.
-INLINE uint4 widen_fp8(uint32_t first, uint32_t second) {
-  const auto widen = [](uint32_t word, uint32_t picks) {
-    return times(pick_bytes(word, 0, picks) << 4 & 0x87F087F0, powers_of_two(88));
-  };
-  return {widen(first, 0x9180), widen(second, 0x9180), widen(first, 0xB3A2),
-          widen(second, 0xB3A2)};
 }
 
 // A lane's share of 64 activations of one row, for four multiplications.

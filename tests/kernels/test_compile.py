@@ -27,6 +27,6 @@ def test_the_install_built_the_cuda_kernels_for_each_card():
     native.open_library(native.FILE)
     cuobjdump = triton.knobs.nvidia.cuobjdump.path
     listing = run(cuobjdump, "--list-text", native.FILE).stdout
-    for kernel in "block_gemm_kernel", "gate_up_kernel", "down_kernel":
-        cards = re.findall(rf"{kernel}.*\.sm_(\d+)\.", listing)
+    for name in "block_gemm", "gate_up", "down", "fp8_gate_up", "fp8_down":
+        cards = re.findall(rf"\d{name}_kernel.*\.sm_(\d+)\.", listing)
         assert set(cards) == {"90", "100", "120"}

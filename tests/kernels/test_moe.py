@@ -135,6 +135,18 @@ def test_cuda_equals_the_oracle(monkeypatch, quantization, tokens, processors):
         assert not result[1:2].any()
 
 
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize(("tokens", "splits"), [(4, 1), (9, 2)])
+def test_cuda_walks_through_many_fp8_blocks(monkeypatch, tokens, splits):
+    """Each warp has more of them than it fetches ahead, and the last round is short."""
+    monkeypatch.setattr(cuda, "share_gate_up", lambda *_: cuda.Sharing(2))
+    monkeypatch.setattr(cuda, "share_down", lambda *_: cuda.Sharing(2, splits))
+    checkpoint = Checkpoint(Shape("fp8", 5, 3, 384, 384), DEVICE)
+    x, shares, ids = batch = [part[:tokens] for part in awkward_batch(checkpoint)]
+    result = cuda.run_experts(x, experts_of(checkpoint.layer()), ids, shares)
+    assert relative_error(result, checkpoint.oracle(*batch)) < 5e-3
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", [kernels, cuda], ids=["Triton", "CUDA"])
 @pytest.mark.parametrize("name", SHAPES)

@@ -18,7 +18,7 @@ def built_for_host():
     # A misaligned load would stop a GPU too.
     flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
     flags += ["-I", Path(__file__).parent, "-xc++"]
-    sources = [ROOT / f"csrc/{name}.cu" for name in ("block_gemm", "experts")]
+    sources = [file for file in ROOT.glob("csrc/*.cu") if file.stem != "card"]
     with TemporaryDirectory() as folder:
         file = Path(folder, "lib.so")
         subprocess.run(["g++", *flags, *sources, "-o", file], check=True)

@@ -111,6 +111,7 @@ inline bool run_cluster(const std::function<void()> &kernel) {
 inline void __syncthreads() { host::blocks[blockIdx.x].all.wait(blockDim.x); }
 inline void __syncwarp() { host::exchange({}); }
 inline void sync_cluster() { host::cluster.wait(gridDim.x * blockDim.x); }
+inline void atomicOr(uint32_t *word, uint32_t bits) { *word |= bits; }
 inline void await_inputs() {}
 inline void close_copies() {}
 template <int LATEST> void await_copies() {}
@@ -118,7 +119,6 @@ template <int BYTES> void start_copy(void *place, const void *source) {
   struct alignas(BYTES) Piece { char bytes[BYTES]; };
   *static_cast<Piece *>(place) = *static_cast<const Piece *>(source);
 }
-inline void start_long_copy(void *to, const void *from) { start_copy<16>(to, from); }
 inline void start_copy_or_zeros(void *to, const void *from, bool exists) {
   static const uint4 zeros = {};
   start_copy<16>(to, exists ? from : &zeros);

@@ -1,4 +1,4 @@
-"""Launches csrc/experts.cu."""
+"""Launches csrc/experts.cu, and through it csrc/fp8_experts.cu."""
 
 import ctypes
 import math
@@ -56,10 +56,14 @@ class Sharing(NamedTuple):
 
     warps: int  # of a block
     splits: int = 1  # blocks of a cluster
-    ahead: int = 2  # chunks that a warp has in flight, which csrc/ fixes
+    ahead: int = 2  # FP4 chunks that a warp has in flight, which csrc/ fixes
 
 
-def share_gate_up(tiles: int, chunks: int, tokens: int, processors: int) -> Sharing:
+def share_gate_up(
+    tiles: int, chunks: int, tokens: int, processors: int, in_fp8: bool = False
+) -> Sharing:
+    if in_fp8:
+        return Sharing(8 if tiles <= processors else 4)
     if tokens > 8:
         return Sharing(4)
     if 2 * tiles <= 3 * processors:
@@ -70,20 +74,24 @@ def share_gate_up(tiles: int, chunks: int, tokens: int, processors: int) -> Shar
 def share_down(
     tiles: int, tokens: int, processors: int, in_fp8: bool = False
 ) -> Sharing:
-    """Clusters of more than three were slower in FP4, and at best 3% faster in FP8."""
+    """Clusters of more than three were slower."""
+    if in_fp8:  # Each tile is four blocks.
+        splits = max(1, min(3, processors // (4 * tiles)))
+        return Sharing(16 if tokens > 4 else 12, splits)
     if 2 * tiles > processors:
         return Sharing(16)
     if 4 * tiles > processors:
         return Sharing(12, 2)
-    return Sharing(12 if in_fp8 or tokens > 8 else 16, 3)
+    return Sharing(12 if tokens > 8 else 16, 3)
 
 
 def _matrix(weight: Projection, sharing: Sharing, tokens: int) -> Matrix:
     """With fewer warps, where the card has too little shared memory."""
-    stage = 4224 if weight.format == Format.FP8_BLOCKS else 2560
-    stage += 144 * (16 if tokens > 8 else 8)
-    room = card_limits(weight.words.device)[1] - STATIC_BYTES
-    warps = min(sharing.warps, room // (sharing.ahead * stage))
+    warps = sharing.warps
+    if weight.format != Format.FP8_BLOCKS:  # Those have no stages.
+        stage = 2560 + 144 * (16 if tokens > 8 else 8)
+        room = card_limits(weight.words.device)[1] - STATIC_BYTES
+        warps = min(warps, room // (sharing.ahead * stage))
     by_output = weight.has_output_factors
     factors = (None, weight.factors) if by_output else (weight.factors, None)
     addresses = native.addresses(weight.words, weight.scales, *factors)
@@ -98,8 +106,8 @@ def run_experts(
     shares = shares.float().contiguous()
     gated, out = x.new_empty(routes, tokens, width), x.new_empty(tokens, hidden)
     processors = card_limits(x.device)[0]
-    first = share_gate_up(routes * width // 32, hidden // BLOCK, tokens, processors)
-    in_fp8 = experts.down.format == Format.FP8_BLOCKS
+    in_fp8, tiles = experts.down.format == Format.FP8_BLOCKS, routes * width // 32
+    first = share_gate_up(tiles, hidden // BLOCK, tokens, processors, in_fp8)
     second = share_down(hidden // BLOCK, tokens, processors, in_fp8)
     job = Job(
         *native.addresses(x, ids, shares, gated, out),
