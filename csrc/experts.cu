@@ -58,7 +58,8 @@ INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int co
     if (++at.chunk == chunks && IS_DOWN) at = {at.visit + 1, 0};
   };
   const auto fetch_weights = [&](int stage, Cursor at) {
-    Chunk<FORMAT>::fetch(stages[stage].weights, matrix, at.visit->expert, octet, at.chunk);
+    const Source source = Chunk<FORMAT>::find(matrix, at.visit->expert, octet);
+    Chunk<FORMAT>::fetch(stages[stage].weights, matrix, source, at.chunk);
   };
   const auto fetch_rows = [&](int stage, Cursor at) {
     const unsigned before = IS_DOWN ? at.visit->route * job.tokens * depth : 0;
@@ -128,17 +129,20 @@ __global__ void __maxnreg__(registers(FORMAT, GROUPS)) gate_up_kernel(const Expe
         factors[g][j] = whole * job.gate_up.output_factor(visit.expert, octet, j);
       }
     }
-    if (warp == blockDim.x / 32 - 1 && lane < job.tokens)
-      shares[lane] = job.down.expert_factor(visit.expert) * job.share(lane, visit.expert);
+    if (warp == blockDim.x / 32 - 1 && lane < job.tokens) {
+      const float whole = job.down.expert_factor(visit.expert);
+      shares[lane] = job.share(lane, visit.expert) * whole;
+    }
   };
   auto sums = visit_all<FORMAT, GROUPS, false>(job, &visit, 1, octet, note_factors);
   sums.gather([&](int token, int j, float total) {
     total *= factors[g][j];
     const float partner = __shfl_down_sync(~0u, total, 16);
     if (g >= 4 || !(visit.tokens >> token & 1)) return;
+    const float active = job.activate(total, partner);
     const int output = gate / 8 * 64 + gate % 8 + 8 * j;
     job.gated[(visit.route * job.tokens + token) * job.width + output] =
-        to_bf16(job.activate(total, partner) * shares[token]);
+        to_bf16(active * shares[token]);
   });
 }
 

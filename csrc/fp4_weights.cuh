@@ -4,6 +4,11 @@
 
 #include "routes.cuh"
 
+// Where a lane's share of an expert's first chunk is.
+struct Source {
+  const uint8_t *words, *scales;
+};
+
 template <Format FORMAT> struct Chunk {
   static constexpr int RUN = FORMAT == MXFP4_FOR_FP8 ? 4 : 2;
   static constexpr int SCALES = FORMAT == NVFP4 ? 4 : 2;
@@ -15,18 +20,23 @@ template <Format FORMAT> struct Chunk {
     uint4 scales[4][8];  // Their bytes arrive in the first half.
   };
 
-  static INLINE void fetch(Stored &to, const Projection &matrix, int expert,
-                           unsigned octet, unsigned chunk) {
-    const unsigned lane = threadIdx.x % 32, q = lane % 4, before = chunk * matrix.outputs;
+  static INLINE Source find(const Projection &matrix, int expert, unsigned octet) {
+    const unsigned q = threadIdx.x % 4;
     const unsigned own = FORMAT == MXFP4_FOR_FP8 ? octet / 8 * 32 + octet % 8 : octet;
+    return {matrix.words + matrix.start(expert, 2) + (own * 64 + q * 16),
+            matrix.scales + matrix.start(expert, 64 / SCALES) +
+                (octet * 8 + q % SCALES * matrix.outputs)};
+  }
+
+  static INLINE void fetch(Stored &to, const Projection &matrix, Source from,
+                           unsigned chunk) {
+    const unsigned lane = threadIdx.x % 32, before = chunk * matrix.outputs;
     const unsigned stride = FORMAT == MXFP4_FOR_FP8 ? 512 : 8 * matrix.outputs;
-    const uint8_t *words = matrix.words + matrix.start(expert, 2) + (own * 64 + q * 16);
-    const uint8_t *scales = matrix.scales + matrix.start(expert, 64 / SCALES) +
-                            (octet * 8 + q % SCALES * matrix.outputs);
-    words += before * 32;
-    UNROLLED for (int n = 0; n < 4; n++, words += stride)
-      start_copy<16>(&to.words[n][lane], words);
-    if (q < SCALES) start_copy<8>(&to.scales[q][lane / 4], scales + before * SCALES);
+    const uint8_t *own = from.words + before * 32;
+    UNROLLED for (int n = 0; n < 4; n++, own += stride)
+      start_copy<16>(&to.words[n][lane], own);
+    if (lane % 4 < SCALES)
+      start_copy<8>(&to.scales[lane % 4][lane / 4], from.scales + before * SCALES);
   }
 
   // Whole warps call this.

@@ -85,31 +85,29 @@ INLINE Visit visit_of(const Experts &job, int route) {
 }
 
 // Whole blocks call this. It fills `visits`, in shared memory, and returns their count.
-// The second kernel may do so at once: the first awaited the routing before it let it start.
+// The routing is final for the second kernel: the first awaited it before letting it start.
 INLINE int list_visits(const Experts &job, Visit *visits) {
-  __shared__ int count;
+  __shared__ int count, chosen[MOST_ROUTES];
   const int routes = job.tokens * job.top, lane = threadIdx.x % 32;
   ROLLED for (int route = threadIdx.x; route < routes; route += blockDim.x)
-    visits[route] = {job.expert(route), route, 0};
+    chosen[route] = job.expert(route);
   __syncthreads();
-  ROLLED for (int pair = threadIdx.x; pair < routes * job.tokens; pair += blockDim.x) {
-    const int route = pair / job.tokens, token = pair % job.tokens;
-    const int expert = visits[route].expert;
-    uint32_t bits = 0;
-    for (int other = token * job.top; other < (token + 1) * job.top; other++)
-      if (visits[other].expert == expert)
-        bits |= 1 << token | uint32_t(other < route || expert < 0) << 31;
-    if (bits) atomicOr(&visits[route].tokens, bits);
+  ROLLED for (int route = threadIdx.x; route < routes; route += blockDim.x) {
+    const int expert = chosen[route];
+    uint32_t tokens = 0, is_late = expert < 0;
+    ROLLED for (int token = 0, other = 0; token < job.tokens; token++)
+      for (int choice = 0; choice < job.top; choice++, other++)
+        if (chosen[other] == expert) tokens |= 1 << token, is_late |= other < route;
+    visits[route] = {expert, route, is_late ? 0 : tokens};
   }
   __syncthreads();
   if (threadIdx.x < 32) {
     int kept = 0;
     ROLLED for (int route = lane; route - lane < routes; route += 32) {
       const Visit visit = route < routes ? visits[route] : Visit{};
-      const bool is_first = visit.tokens && !(visit.tokens >> 31);
-      const uint32_t keepers = __ballot_sync(~0u, is_first);
+      const uint32_t keepers = __ballot_sync(~0u, visit.tokens);
       __syncwarp();
-      if (is_first) visits[kept + __popc(keepers & ((1u << lane) - 1))] = visit;
+      if (visit.tokens) visits[kept + __popc(keepers & ((1u << lane) - 1))] = visit;
       kept += __popc(keepers);
     }
     if (lane == 0) count = kept;

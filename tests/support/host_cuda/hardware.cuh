@@ -111,7 +111,6 @@ inline bool run_cluster(const std::function<void()> &kernel) {
 inline void __syncthreads() { host::blocks[blockIdx.x].all.wait(blockDim.x); }
 inline void __syncwarp() { host::exchange({}); }
 inline void sync_cluster() { host::cluster.wait(gridDim.x * blockDim.x); }
-inline void atomicOr(uint32_t *word, uint32_t bits) { *word |= bits; }
 inline void await_inputs() {}
 inline void close_copies() {}
 template <int LATEST> void await_copies() {}
