@@ -23,10 +23,11 @@ __global__ void __maxnreg__(REGISTERS) block_gemm_kernel(const BlockGemm job) {
 
   Slab<TILES> slabs[AHEAD];
   const auto fetch = [&](int place, int block) {
-    const auto find = [&](int j) {
-      return weights + unsigned(min(g + 8 * j, last) * job.depth + block * 128);
+    if (block >= blocks) return;
+    const auto find = [&](int j, unsigned before) {
+      return weights + (min(g + 8 * j, last) * job.depth + block * 128 + before);
     };
-    if (block < blocks) slabs[place].fetch(find, scales + block * job.scales_column_stride);
+    slabs[place].fetch(find, scales + block * job.scales_column_stride);
   };
   int block = threadIdx.x / 32;
   UNROLLED for (int place = 0; place < AHEAD; place++)

@@ -10,7 +10,7 @@ INLINE void fetch(Slab<1> &slab, const Projection &matrix, int expert, unsigned 
   const unsigned row = expert * matrix.outputs + output, depth = matrix.depth;
   const uint8_t *first = matrix.words + size_t(row) * depth + block * 128;
   const auto *scales = reinterpret_cast<const float *>(matrix.scales);
-  slab.fetch([&](int j) { return first + j * gap * depth; },
+  slab.fetch([&](int j, unsigned before) { return first + j * gap * depth + before; },
              scales + (row / 128 * (depth / 128) + block));
 }
 

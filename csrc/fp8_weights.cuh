@@ -17,11 +17,11 @@ template <int TILES> struct Slab {
   uint4 words[2][2 * TILES];  // by halves of the depth
   float scale;
 
-  // `find` is given j, and says where the lane's jth output starts in this block.
+  // `find(j, before)` is the address `before` bytes into this block of the jth output.
   template <class Find> INLINE void fetch(Find find, const float *its_scale) {
     UNROLLED for (int j = 0; j < 2 * TILES; j++)
       UNROLLED for (int half = 0; half < 2; half++)
-        words[half][j] = read_once(find(j) + threadIdx.x % 4 * 16 + half * 64);
+        words[half][j] = read_once(find(j, threadIdx.x % 4 * 16) + half * 64);
     scale = *its_scale;
   }
 

@@ -161,7 +161,7 @@ def cuda_tiling(x: torch.Tensor, outputs: int) -> tuple[int, int, int]:
     each, blocks = outputs / 16 / card_limits(x.device)[0], x.shape[1] // BLOCK.value
     has_two_groups = len(x) > 8
     if each > 5:
-        tiles, warps = (1, 3) if has_two_groups else (2, 6)
+        tiles, warps = 2, 5 if has_two_groups else 6
     elif each > 4:
         tiles, warps = 1, 4 if has_two_groups else 6
     elif each > 3.5:
