@@ -79,13 +79,15 @@ __global__ void __launch_bounds__(512) fp8_down_kernel(const Experts job) {
   UNROLLED for (int place = 0; place < AHEAD; place++)
     fetch_weights(place, item + place * step);
   await_inputs();
-  UNROLLED for (int place = 0; place < AHEAD; place++) fetch_rows(place, item + place * step);
+  UNROLLED for (int place = 0; place < AHEAD; place++)
+    fetch_rows(place, item + place * step);
 
   Sums<1, GROUPS> sums;
   while (item < items) {
     UNROLLED for (int place = 0; place < AHEAD; place++, item += step) {
       if (item >= items) break;
-      slabs[place].multiply([&](int half, int group) { return x[place][half][group]; }, sums);
+      const auto rows = [&](int half, int group) { return x[place][half][group]; };
+      slabs[place].multiply(rows, sums);
       fetch_weights(place, item + AHEAD * step), fetch_rows(place, item + AHEAD * step);
     }
   }
