@@ -35,15 +35,15 @@ class TestPlatform:
 
 
 def test_another_vllm_is_named_and_left_alone(bare_machine, monkeypatch, caplog):
-    monkeypatch.setattr(burst, "version", lambda name: "0.36.0")
+    monkeypatch.setattr(burst, "version", lambda name: "0.37.0")
     monkeypatch.setattr(ModelRegistry, "register_model", None)
     burst.register()
-    assert "needs vLLM 0.35.0, and 0.36.0 is installed" in caplog.text
+    assert "needs vLLM 0.36.0, and 0.37.0 is installed" in caplog.text
     assert burst.choose_platform() is None
 
 
 def test_a_local_build_of_the_base_counts(monkeypatch):
-    monkeypatch.setattr(burst, "version", lambda name: "0.35.0+cu129")
+    monkeypatch.setattr(burst, "version", lambda name: "0.36.0+cu129")
     assert burst.base_matches()
 
 

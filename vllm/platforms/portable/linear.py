@@ -6,12 +6,12 @@ import torch
 
 from vllm.model_executor.kernels.linear import (
     EmulationNvFp4LinearKernel,
-    FP8ScaledMMLinearKernel,
+    Fp8LinearKernel,
     MxFp4LinearKernel,
     register_linear_kernel,
 )
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
-    Fp8BlockScaledMMLinearKernel,
+from vllm.model_executor.kernels.linear.fp8.block_base import (
+    Fp8BlockLinearKernel,
 )
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import (
     break_fp4_bytes,
@@ -42,7 +42,7 @@ class _Anywhere:
         return True, None
 
 
-class PortableFp8(_Anywhere, FP8ScaledMMLinearKernel):
+class PortableFp8(_Anywhere, Fp8LinearKernel):
     def apply_scaled_mm(
         self,
         *,
@@ -58,7 +58,7 @@ class PortableFp8(_Anywhere, FP8ScaledMMLinearKernel):
         return (out if bias is None else out + bias).to(out_dtype).view(output_shape)
 
 
-class PortableBlockFp8(_Anywhere, Fp8BlockScaledMMLinearKernel):
+class PortableBlockFp8(_Anywhere, Fp8BlockLinearKernel):
     def apply_block_scaled_mm(
         self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
     ) -> torch.Tensor:

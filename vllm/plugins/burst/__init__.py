@@ -6,7 +6,7 @@ from importlib.metadata import entry_points, version
 
 from vllm.logger import init_logger
 
-BASE_VERSION = "0.35.0"
+BASE_VERSION = "0.36.0"
 SWITCH = "VLLM_BURST"
 MODELS = {
     "DFlashDraftModel": f"{__name__}.stock_model:StockDFlashModel",

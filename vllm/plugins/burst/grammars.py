@@ -30,9 +30,7 @@ def limit_in_runner(runner: Any, depth: int) -> None:
         type(runner.structured_outputs_worker),
         None,
     )
-    masker = runner.structured_outputs_worker = kind(
-        runner.max_num_reqs * (depth + 1), runner.vocab_size, runner.device, depth + 1
-    )
+    masker = runner.structured_outputs_worker = kind(runner.vocab_size, depth + 1)
     apply = masker.apply_grammar_bitmask
 
     @wraps(apply)

@@ -9,9 +9,9 @@ import torch
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.kernels.burst.block_gemm import BLOCK, block_gemm, can_read
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
+from vllm.model_executor.kernels.linear.fp8.block_base import (
+    Fp8BlockLinearKernel,
     FP8BlockParams,
-    Fp8BlockScaledMMLinearKernel,
 )
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.plugins.burst.trials import Disagreement, Trials
@@ -24,7 +24,7 @@ MOST_DIFFERENCE = 0.1
 # Where a layer's kernel is kept, which depends on the checkpoint's format.
 HOLDERS, NAMES = ("quant_method", "scheme"), ("fp8_linear", "kernel")
 # An op takes no objects, and a compiled graph outlives the process that traced it.
-_BASES: dict[str, Fp8BlockScaledMMLinearKernel] = {}
+_BASES: dict[str, Fp8BlockLinearKernel] = {}
 
 
 def _by_base(
@@ -57,7 +57,7 @@ route = eager_bypass_custom_op("burst_block_linear", _route)
 class SmallBatchLinear:
     """Stands in for `apply_weights` of the base's kernel, and reads its weights."""
 
-    def __init__(self, base: Fp8BlockScaledMMLinearKernel, crossover: int):
+    def __init__(self, base: Fp8BlockLinearKernel, crossover: int):
         self.base, self.crossover = base, crossover
         self.name = f"{type(base).__name__} {base.config.out_dtype}"
         _BASES[self.name] = base
@@ -95,7 +95,7 @@ def kernels_of(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
     for layer in model.modules():
         for holder, name in product(HOLDERS, NAMES):
             kernel = getattr(getattr(layer, holder, None), name, None)
-            if isinstance(kernel, Fp8BlockScaledMMLinearKernel):
+            if isinstance(kernel, Fp8BlockLinearKernel):
                 yield layer, kernel
 
 

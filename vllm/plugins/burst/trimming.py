@@ -42,20 +42,20 @@ class Allotment:
         return self.others + self.shares, logit_starts
 
     def reallocate_drafts(
-        self, ids: list[str], slots: torch.Tensor
+        self, slots: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, int, None]:
         # One copy, whose rows are aligned alike for every batch.
-        table = np.zeros((3, len(ids) // 4 * 4 + 4), dtype=np.int32)
-        table[:2, : len(ids)] = self.limits, self.others
+        table = np.zeros((3, len(slots) // 4 * 4 + 4), dtype=np.int32)
+        table[:2, : len(slots)] = self.limits, self.others
         *sizes, logit_starts = async_tensor_h2d(table, slots.device)
-        limits, others = (row[: len(ids)] for row in sizes)
+        limits, others = (row[: len(slots)] for row in sizes)
         claims = Claims(slots, limits, others, self.runner.speculator.trees.counts)
         starts, total = (
             self.runner.input_buffers.query_start_loc,
             int(self.shares.sum()),
         )
         allot(claims, total, starts, logit_starts)
-        return logit_starts[: len(ids) + 1], starts, total, None
+        return logit_starts[: len(slots) + 1], starts, total, None
 
 
 def attach(runner: Any, menu: Menu) -> None:
