@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.engine_process import EngineProcess
 from benchmarks.report import Report
 from vllm import SamplingParams
+from vllm.config.burst.options import DRAFT_CHAINS
 from vllm.entrypoints.burst.acceptance import Acceptance
 from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.entrypoints.burst.option_types import positive
@@ -17,7 +18,6 @@ from vllm.model_executor.drafters.shipped import (
     SHIPPED_TARGET,
     shipped_config,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
 # Temperature, `draft_sample_method` and `rejection_sample_method`.
 SETUPS = {

@@ -80,13 +80,11 @@ def start_sides(name, arguments, tuned):
 def least_bytes(llm):
     """Of the weights that one call of ours must read."""
     speculator = runner_of(llm).speculator
-    assert speculator.heads and speculator.weight_format == "fp8"
+    assert speculator.head.shortlist and speculator.weight_format == "fp8"
     model, config = speculator.model, speculator.draft_model_config.hf_text_config
     layers = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
     total = sum(layer.weight.nbytes for layer in layers)
-    total += sum(
-        s.codes.nbytes for head in speculator.heads for s in head.sketches.values()
-    )
+    total += sum(s.codes.nbytes for s in speculator.head.shortlist.sketches.values())
     if speculator.method != "mtp":
         return total
     experts = sum(

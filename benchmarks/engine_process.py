@@ -10,10 +10,10 @@ from vllm import LLM
 VERIFIERS = "RejectionSampler", "BurstRejectionSampler"
 SPECULATORS = {
     "dflash": ("DFlashSpeculator", "BlockSpeculator"),
-    "dflash2": ("DFlash2Speculator", "WalkSpeculator"),
-    "dspark": ("DSparkSpeculator", "WalkSpeculator"),
+    "dflash2": ("DFlash2Speculator", "PathSpeculator"),
+    "dspark": ("DSparkSpeculator", "PathSpeculator"),
     "embedded dspark": ("DSparkSpeculator", "EmbeddedDSparkSpeculator"),
-    "mtp": ("MTPSpeculator", "LoopedMTPSpeculator"),
+    "mtp": ("MTPSpeculator", "BurstMTPSpeculator"),
 }
 TIMED = "load_model", "propose", "capture"
 

@@ -18,9 +18,9 @@ from vllm.distributed import (
 )
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.kernels.burst.block_gemm import block_gemm_reference
+from vllm.model_executor.layers.burst import linear
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.plugins.burst import linear
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 # Outputs and depth, on one rank: of one for Qwen, four for DeepSeek and eight for MiMo.

@@ -17,6 +17,7 @@ from benchmarks.verify import Clock
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels.burst.moe import MOST_TOKENS
+from vllm.model_executor.layers.burst.experts import SmallBatches, attach, shape_of
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import (
     FusedMoEConfig,
@@ -28,7 +29,6 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 from vllm.models.deepseek_v4.quant_config import DeepseekV4FP8Config
-from vllm.plugins.burst.experts import SmallBatches, attach, shape_of
 from vllm.v1.worker.workspace import init_workspace_manager
 
 FP8_BLOCKS = dict(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from vllm.config import VllmConfig
-from vllm.plugins.burst.sampler import BurstRejectionSampler
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.burst.verify.sampler import BurstRejectionSampler
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.states import RequestState

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from benchmarks.acceptance import count_tokens, read_prompts, start
 from benchmarks.report import Report
+from vllm.config.burst.options import DRAFT_CHAINS
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, shipped_config
-from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
 BENCHMARKS = "GSM8K", "Spec-Bench"
 EXACT = dict(draft_weights="original", draft_head="full")

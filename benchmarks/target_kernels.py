@@ -18,8 +18,8 @@ from benchmarks.step_timer import (
     time_steps,
 )
 from benchmarks.verify import SAMPLINGS
+from vllm.model_executor.layers.burst import experts, linear
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.plugins.burst import experts, linear
 
 TARGETS = {
     "small_batch_linear": "Qwen3.6-35B-A3B",

@@ -7,9 +7,9 @@ from pathlib import Path
 from benchmarks.acceptance import count_tokens, read_prompts, start
 from benchmarks.engine_process import runner_of
 from benchmarks.report import Report
+from vllm.config.burst.options import DRAFT_CHAINS
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, shipped_config
-from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
 PARTS = "context_lookup", "token_trees"
 SETUPS = {
@@ -34,8 +34,8 @@ def editing_prompts(articles):
 
 
 def live_parts(llm):
-    speculator = runner_of(llm).speculator
-    return speculator.lookup is not None, speculator.trees is not None
+    planner = runner_of(llm).speculator.planner
+    return planner.has_lookup, planner.trees is not None
 
 
 def main():

@@ -20,7 +20,7 @@ from vllm.platforms import current_platform
 
 # Resolving the platform turns Triton's interpreter on, so it precedes any kernel.
 if not current_platform.is_cuda():
-    from vllm.plugins.burst.interpreter import prepare_triton
+    from vllm.platforms.portable.interpreter import prepare_triton
 
     prepare_triton()
 
@@ -54,6 +54,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("cpu_only") and torch.cuda.is_available():
+        pytest.skip("shows nothing more on a GPU")
 
 
 @pytest.fixture
@@ -78,6 +80,12 @@ def target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def draft(tmp_path_factory):
     return tiny.save_draft(tmp_path_factory.mktemp("draft"))
+
+
+@pytest.fixture(scope="session")
+def predictable_pair(tmp_path_factory):
+    target = tiny.save_predictable_target(tmp_path_factory.mktemp("target"))
+    return target, tiny.save_draft(tmp_path_factory.mktemp("draft"), **tiny.WIDE)
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,11 @@
 """Whatever a budget chooses from step to step, the text is the target's."""
 
+import sys
 from itertools import cycle
 
 import pytest
 
-from tests.support import tiny
+from tests.support import run, tiny
 from tests.support.engines import (
     ON_GPU,
     OUR_DFLASH2,
@@ -20,9 +21,7 @@ from tests.support.engines import (
 from tests.support.families import Qwen
 from tests.support.oracle import Oracle
 from vllm import SamplingParams
-from vllm.v1.worker.gpu.spec_decode.burst.budget import Budget
-
-AUTO = {"speculator_options": {"verify_budget": "auto"}}
+from vllm.v1.core.sched.burst.budget import Budget
 
 
 def agreement(oracle, outputs):
@@ -41,10 +40,10 @@ def test_a_hybrid_whose_chains_stop_and_start(drafter, tmp_path, monkeypatch):
     widths = cycle([3, 0, 3, 3, 0, 0, 1, 1, 2])
     monkeypatch.setattr(Budget, "width", lambda budget, load: next(widths))
     family, prompts = Qwen(tmp_path / "target"), tiny.prompts(9, 20)
-    spec, live = mtp(**AUTO), ["LoopedMTPSpeculator", OUR_DFLASH2[1], family.mtp_class]
+    spec, live = mtp(), ["BurstMTPSpeculator", OUR_DFLASH2[1], family.mtp_class]
     if drafter == "dflash2":
         spec, live = (
-            dflash(tiny.save_dflash2(tmp_path / "draft"), 3, **AUTO),
+            dflash(tiny.save_dflash2(tmp_path / "draft"), 3),
             OUR_DFLASH2,
         )
     options = dict(family.engine_options, skip_tokenizer_init=True)
@@ -64,19 +63,25 @@ def test_a_hybrid_whose_chains_stop_and_start(drafter, tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
-def test_the_defaults_compiled_and_with_no_wait_for_the_gpu(target, draft, cache):
-    """The allowed tokens of one batch make its replies repeat, for the lookup."""
+def test_the_defaults_compiled_and_with_no_wait_for_the_gpu(predictable_pair, cache):
     options = dict(compilation_config={}, kv_cache_dtype=cache, max_model_len=512)
     options["dtype"] = "float16" if cache == "auto" else "bfloat16"
-    spec, prompts = (
-        dflash(draft, speculator_options={}),
-        tiny.prompts(300, 3, 70, 20, 9),
-    )
-    with engine(target, spec, skip_tokenizer_init=True, **options) as llm:
+    (target, draft), prompts = predictable_pair, tiny.prompts(300, 3, 70, 20, 9)
+    with engine(target, dflash(draft), skip_tokenizer_init=True, **options) as llm:
         assert llm.collective_rpc("has_trees") == [True]
+        assert llm.collective_rpc("draft_formats") == [("fp8", "shortlist")]
         llm.collective_rpc("forbid_synchronization")
         outputs = generate(llm, prompts, [greedy(40 + 30 * n) for n in range(5)])
-        assert agreement(Oracle(target), outputs) > (0.97 if cache == "auto" else 0.6)
+        # An FP8 cache moves logits enough to flip about one choice in ten.
+        assert agreement(Oracle(target), outputs) > (0.97 if cache == "auto" else 0.8)
+        assert counter(llm, "spec_decode_num_accepted_tokens") > 200
         generate(llm, prompts, SamplingParams(top_p=0.9, max_tokens=30, logprobs=1))
-        generate(llm, prompts, greedy(150, allowed_token_ids=[3, 5]))
-        assert counter(llm, "spec_decode_num_accepted_tokens") > 100
+        forced = generate(llm, prompts, greedy(150, allowed_token_ids=[3, 5]))
+        assert {token for reply in replies(forced) for token in reply} <= {3, 5}
+
+
+@pytest.mark.gpu
+def test_batch_invariance(predictable_pair):
+    """It switches kernels for the whole process, so the engine gets its own."""
+    result = run(sys.executable, "-m", "tests.support.invariance", *predictable_pair)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]

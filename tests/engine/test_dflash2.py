@@ -1,11 +1,10 @@
 """DFlash2's scores and drafts equal those of its authors' package."""
 
 import pytest
-import torch
 
 from tests.support import tiny
 from tests.support.drafts import SYNTHETIC, WINDOWED, check, staggered
-from tests.support.engines import OUR_DFLASH2, dflash, engine, generate, greedy
+from tests.support.engines import OUR_DFLASH2, dflash, engine
 from tests.support.oracle import Oracle
 
 UNUSUAL = dict(
@@ -33,14 +32,6 @@ def test_drafts_equal_the_authors(target, tmp_path, options, changes, drafts, ca
     with dflash2_engine(target, draft, drafts, max_num_batched_tokens=72) as llm:
         check(llm, Oracle(target, draft), lambda: staggered(llm, prompts, 10))
     assert f"is active: DFlash2 drafter ({drafts} greedy" in caplog.text
-
-
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-def test_tensor_parallel(target, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    draft, prompts = tiny.save_dflash2(tmp_path), tiny.prompts(40, 7)
-    with dflash2_engine(target, draft, tensor_parallel_size=2) as llm:
-        check(llm, Oracle(target, draft), lambda: generate(llm, prompts, greedy(16)))
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """Every draft equals the authors' own, whatever the scheduler did before it."""
 
 import pytest
-import torch
 
 from tests.support import tiny
 from tests.support.drafts import SYNTHETIC, WINDOWED, check, staggered
@@ -13,6 +12,8 @@ from tests.support.engines import (
     greedy,
 )
 from tests.support.oracle import Oracle
+
+OTHER_PAGES = dict(attention_bias=True, num_key_value_heads=1, head_dim=32)
 
 
 def tiny_engine(target, draft, drafts=7, **options):
@@ -70,17 +71,14 @@ class TestScheduling:
 @pytest.mark.parametrize(
     ("changes", "drafts"),
     [
-        (WINDOWED, 7),
-        (dict(attention_bias=True, num_key_value_heads=1, head_dim=32), 4),
-        (dict(output_multiplier=0.5, final_logit_softcapping=2.0), 1),
-        (dict(dflash_config={"mask_token_id": 511, "target_layer_ids": [1, 3]}), 7),
+        (
+            WINDOWED
+            | dict(dflash_config={"mask_token_id": 511, "target_layer_ids": [1, 3]}),
+            7,
+        ),
+        (OTHER_PAGES | dict(output_multiplier=0.5, final_logit_softcapping=2.0), 1),
     ],
-    ids=[
-        "sliding window",
-        "bias and other pages",
-        "scaled logits",
-        "last layer tapped",
-    ],
+    ids=["window, last layer tapped", "bias, other pages, scaled logits"],
 )
 def test_kinds_of_draft(target, tmp_path, changes, drafts):
     draft, prompts = tiny.save_draft(tmp_path, **changes), tiny.prompts(40, 7)
@@ -88,15 +86,6 @@ def test_kinds_of_draft(target, tmp_path, changes, drafts):
     spec = dflash(draft, drafts, **SYNTHETIC | options)
     with engine(target, spec, skip_tokenizer_init=True) as llm:
         check(llm, Oracle(target, draft), lambda: generate(llm, prompts, greedy(24)))
-
-
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-def test_tensor_parallel(target, draft, monkeypatch):
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    prompts = tiny.prompts(40, 7)
-    with tiny_engine(target, draft, tensor_parallel_size=2) as llm:
-        assert len(llm.collective_rpc("live_classes")) == 2
-        check(llm, Oracle(target, draft), lambda: generate(llm, prompts, greedy(16)))
 
 
 @pytest.mark.gpu

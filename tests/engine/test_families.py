@@ -6,6 +6,7 @@ import torch
 from tests.support import families, relative_error, tiny
 from tests.support.drafts import SYNTHETIC, check_with_rollback, mean_error, regret
 from tests.support.engines import (
+    EXACT,
     ON_GPU,
     OUR_DFLASH2,
     OURS,
@@ -20,6 +21,7 @@ from tests.support.oracle import Oracle
 from vllm import SamplingParams
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these layers have no fp32 on a GPU")
+SAMPLED = dict(draft_sample_method="probabilistic", draft_temperature_scale=0.5)
 
 
 def start(family, spec, expect, **options):
@@ -30,9 +32,9 @@ def start(family, spec, expect, **options):
 @pytest.mark.parametrize("kind", [Qwen, QwenMoe, MiMo, DeepSeek])
 def test_mtp(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
-    family, spec = kind(tmp_path), mtp(draft_sample_method="probabilistic")
-    live = ["LoopedMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
-    spec = mtp() if kind is Qwen else spec
+    family, spec = kind(tmp_path), mtp(speculator_options=EXACT)
+    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    spec |= {} if kind is Qwen else SAMPLED
     with start(family, spec, live, max_num_batched_tokens=32) as llm:
         check_with_rollback(llm, family, tiny.prompts(40, 3), 16)
         if kind is MiMo:
@@ -40,15 +42,17 @@ def test_mtp(kind, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "weights"), [(Qwen, "fp8"), (DeepSeek, "original")])
-def test_lean_mtp(kind, weights, tmp_path, monkeypatch):
+def test_mtp_in_8_bits_with_a_shortlist(kind, weights, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     for shape in (families.SHAPE, families.QWEN):
         monkeypatch.setitem(shape, "vocab_size", 4100)
     family = kind(tmp_path)
-    spec = mtp(speculator_options=dict(draft_weights="fp8", draft_head="shortlist"))
-    live = ["LoopedMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    spec = mtp(
+        speculator_options=EXACT | dict(draft_weights="fp8", draft_head="shortlist")
+    )
+    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
     with start(family, spec, live) as llm:
-        assert llm.collective_rpc("lean_parts") == [(weights, 1)]
+        assert llm.collective_rpc("draft_formats") == [(weights, "shortlist")]
         assert regret(llm, family) < 0.1
 
 
@@ -61,7 +65,7 @@ def check_sampled_drafts(llm, oracle):
         scores = oracle.draft_scores(text, draft.anchor, draft.tokens)
         tokens, probs = (table[:, :5] for table in draft.proposals)
         assert torch.equal(tokens.sort()[0].long(), scores.topk(5)[1].sort()[0])
-        expected = (scores.gather(1, tokens.long()) / 0.7).softmax(1)
+        expected = (scores.gather(1, tokens.long()) / (0.7 * 0.5)).softmax(1)
         assert relative_error(probs, expected) < 1e-4
         assert (tokens == torch.tensor(draft.tokens)[:, None]).any(1).all()
         best += draft.tokens == scores.argmax(1).tolist()
@@ -71,14 +75,19 @@ def check_sampled_drafts(llm, oracle):
 def test_a_neox_draft_keeps_its_layout_on_an_interleaved_target(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     family, draft = DeepSeek(tmp_path / "target"), tiny.save_draft(tmp_path / "draft")
-    with start(family, dflash(draft), OURS) as llm:
+    with start(family, dflash(draft, speculator_options=EXACT), OURS) as llm:
         check_with_rollback(llm, Oracle(family.folder, draft), tiny.prompts(20, 3))
 
 
 def test_a_hybrid_with_dflash2_still_hits_its_prefix_cache(tmp_path):
     family, draft = Qwen(tmp_path / "target"), tiny.save_dflash2(tmp_path / "draft")
     oracle, (shared, tail) = Oracle(family.folder, draft), tiny.prompts(120, 12)
-    with start(family, dflash(draft), OUR_DFLASH2, enable_prefix_caching=True) as llm:
+    with start(
+        family,
+        dflash(draft, speculator_options=EXACT),
+        OUR_DFLASH2,
+        enable_prefix_caching=True,
+    ) as llm:
         size = llm.llm_engine.vllm_config.cache_config.block_size
         (first,) = check_with_rollback(llm, oracle, [shared], 20)
         # The next turn reaches past a state that was saved between accepted drafts.
@@ -118,5 +127,7 @@ def test_mimo_with_a_windowed_draft_on_its_last_layer(tmp_path):
         draft, dict(dflash_config=taps | options, layer_types=None, is_causal=None)
     )
     tiny.edit(draft, {"use_sliding_window": False})
-    with start(family, dflash(draft), OURS, max_num_batched_tokens=72) as llm:
+    with start(
+        family, dflash(draft, speculator_options=EXACT), OURS, max_num_batched_tokens=72
+    ) as llm:
         check_with_rollback(llm, oracle, tiny.prompts(100, 3))

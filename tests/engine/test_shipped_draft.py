@@ -3,6 +3,7 @@
 With greedy drafts, a seeded request gets the very tokens that plain decoding draws.
 """
 
+import time
 from itertools import cycle
 
 import pytest
@@ -10,6 +11,8 @@ from prometheus_client import REGISTRY
 
 from tests.support import SMOLLM2, relative_error
 from tests.support.engines import (
+    DEFAULTS,
+    EXACT,
     NO_DRAFT,
     ON_GPU,
     STOCK,
@@ -24,10 +27,11 @@ from vllm import SamplingParams
 from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.v1.worker.gpu.spec_decode.burst.budget import Budget
+from vllm.v1.core.sched.burst.budget import Budget
 from vllm.v1.worker.gpu.spec_decode.burst.step_timer import PARTS
 
 pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
+STARTED = time.monotonic()
 DRAFT = SHIPPED_DRAFTS["dflash"]
 PROMPTS = [
     "Ann has 14 pencils and buys 3 packs of 6. How many pencils has she now?",
@@ -110,7 +114,7 @@ def features(llm):
 
 
 class TestGreedyDrafts:
-    options = dict(draft_sample_method="greedy")  # noqa: RUF012
+    options = dict(speculator_options=EXACT)  # noqa: RUF012
 
     def test_tokens_and_drafts_equal_the_references(self, llm):
         outputs, drafted = record(llm, lambda: greedy_run(llm)[0])
@@ -149,18 +153,18 @@ class TestGreedyDrafts:
 
 class TestTreesUnderABudget:
     options = dict(  # noqa: RUF012
-        speculator_options={"verify_budget": "auto", "time_steps": True}
+        speculator_options=DEFAULTS | {"time_steps": True}
     )
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
     def changing_budgets(cls):
         """A clock would give no two runs the same ones."""
-        widths, shares = cycle([20, 9, 0, 14, 30]), cycle([5, 2, 7])
+        widths, rows_each = cycle([20, 9, 0, 14, 30]), cycle([5, 2, 7])
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Budget, "width", lambda budget, load: next(widths))
             patch.setattr(
-                Budget, "rows", lambda b, load, _: load.requests * next(shares)
+                Budget, "rows", lambda b, load, _: load.requests * next(rows_each)
             )
             yield
 
@@ -172,18 +176,18 @@ class TestTreesUnderABudget:
             )
         assert features["stop string"].stop_reason
 
-    def test_requests_share_a_budget_unevenly(self, llm, plain):
+    def test_requests_split_a_budget_unevenly(self, llm, plain):
         names = ["greedy", "temperature", "top-k and top-p", "min-p", "stop string"]
         verified = []
         runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
-        settle = runner.speculator.trees.settle
+        accept = runner.trees.accept
 
         def note(batch, *rest):
             verified.append(batch.cu_num_logits.diff().tolist())
-            return settle(batch, *rest)
+            return accept(batch, *rest)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(runner.speculator.trees, "settle", note)
+            patch.setattr(runner.trees, "accept", note)
             for name, ours in every_feature(llm, names).items():
                 assert ours.token_ids == plain[name].token_ids, name
         assert any(max(rows) > min(rows) + 2 for rows in verified)
@@ -213,12 +217,15 @@ class TestTreesUnderABudget:
         assert own > looked_up == accepted - own > 0
         assert drafted == verified and 0 <= found["verify_budget",] <= 6
         assert found["timed_steps_total",] > 3
-        assert all(found["step_seconds_total", part] > 0 for part in PARTS)
+        seconds = [found["step_seconds_total", part] for part in PARTS]
+        assert min(seconds) > 0 and sum(seconds) < time.monotonic() - STARTED
 
 
 class TestSampledDraftsAndBlockVerification:
     options = dict(  # noqa: RUF012
-        draft_sample_method="probabilistic", rejection_sample_method="block"
+        draft_sample_method="probabilistic",
+        rejection_sample_method="block",
+        speculator_options=EXACT,
     )
 
     def test_temperature_zero_is_plain_decoding(self, features, plain):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import SMOLLM2
 from tests.support.engines import (
+    EXACT,
     OUR_DFLASH2,
     OUR_DSPARK,
     OURS,
@@ -31,7 +32,8 @@ PROMPTS = [
 def answer(name, expect, burst="1"):
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
     params = SamplingParams(temperature=0, max_tokens=40)
-    with engine(SMOLLM2, shipped_config(name), expect, burst, dtype="float32") as llm:
+    spec = shipped_config(name) | {"speculator_options": EXACT}
+    with engine(SMOLLM2, spec, expect, burst, dtype="float32") as llm:
         return replies(llm.chat(chats, params, use_tqdm=False)), read_acceptance(llm)
 
 

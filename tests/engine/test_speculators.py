@@ -9,6 +9,7 @@ import torch
 from tests.support import relative_error, tiny
 from tests.support.drafts import SYNTHETIC, TOLERANCE, check, staggered
 from tests.support.engines import (
+    EXACT,
     OUR_DFLASH2,
     OUR_DSPARK,
     OURS,
@@ -47,7 +48,9 @@ def agree(target, oracle, spec, expect, **options):
     with engine(
         target, spec | SYNTHETIC, expect, skip_tokenizer_init=True, **options
     ) as llm:
-        check(llm, oracle, lambda: staggered(llm, prompts, 10))
+        llm.collective_rpc("count_replays")
+        check(llm, oracle, lambda: staggered(llm, prompts, 10), "graphs" not in options)
+        return llm.collective_rpc("take_replays")[0]
 
 
 @pytest.mark.parametrize(("method", "options"), CASES.values(), ids=CASES)
@@ -90,18 +93,13 @@ def test_deepspecs_format_with_a_mask_embedding(target, tmp_path, rank):
     agree(target, oracle, dspark(tmp_path), OUR_DSPARK)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-def test_tensor_parallel(target, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    oracle = SpeculatorsOracle(target, tmp_path, "dspark", shortlist=200)
-    spec = dspark(tmp_path, 8, dspark_draft_topk=200)
-    agree(target, oracle, spec, OUR_DSPARK, tensor_parallel_size=2)
-
-
 def test_the_confidence_head_runs_only_when_it_is_read(target, tmp_path):
     oracle, prompts = SpeculatorsOracle(target, tmp_path, "dspark"), tiny.prompts(9)
     with engine(
-        target, dspark(tmp_path, 8), OUR_DSPARK, skip_tokenizer_init=True
+        target,
+        dspark(tmp_path, 8, speculator_options=EXACT),
+        OUR_DSPARK,
+        skip_tokenizer_init=True,
     ) as llm:
         [speculator] = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
         confidences = speculator.draft_token_confidence_probs.fill_(-1)
@@ -116,16 +114,18 @@ def test_the_confidence_head_runs_only_when_it_is_read(target, tmp_path):
         assert relative_error(draft.confidences, expected) < TOLERANCE
 
 
-def test_the_walk_over_the_bases_layers(target, tmp_path, monkeypatch):
+def test_our_head_over_vllms_layers(target, tmp_path, monkeypatch):
     """DeepSeek-V4's DSpark needs a GPU. Stock's Qwen3 one has the same interface."""
-    from vllm.plugins.burst.config import BurstDSparkConfig
+    from vllm.config.burst.methods import BurstDSparkConfig
 
     monkeypatch.setattr(BurstDSparkConfig, "describe", staticmethod(lambda spec: None))
     oracle = SpeculatorsOracle(target, tmp_path, "dspark", shortlist=40)
     expect = ["EmbeddedDSparkSpeculator", "BurstRejectionSampler", "StockDSparkModel"]
     spec = dspark(tmp_path, 8, draft_sample_method="probabilistic")
     monkeypatch.setattr("vllm.model_executor.drafters.description.MARKOV_SHORTLIST", 40)
-    agree(target, as_deepspec(oracle), spec, expect)
+    spec["enforce_eager"] = True
+    replays = agree(target, as_deepspec(oracle), spec, expect, graphs=True)
+    assert replays["target"] > 0 == replays["draft"]
 
 
 @pytest.mark.gpu

@@ -1,10 +1,14 @@
 """A tiny random Qwen3 gives transformers' tokens under each of the base's options."""
 
+import inspect
+
 import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.custom import CountingScheduler
 from tests.support.engines import (
+    DEFAULTS,
     NO_DRAFT,
     STOCK,
     counter,
@@ -16,6 +20,8 @@ from tests.support.engines import (
 )
 from tests.support.oracle import Oracle
 from vllm import SamplingParams
+
+SCHEDULE = [(1, 2, 7), (3, 8, 2)]
 
 
 def check(target, spec, **options):
@@ -34,15 +40,34 @@ def check(target, spec, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        dict(),
-        dict(use_local_argmax_reduction=True),
-        dict(num_speculative_tokens_per_batch_size=[(1, 2, 7), (3, 8, 2)]),
+        dict(
+            use_local_argmax_reduction=True,
+            num_speculative_tokens_per_batch_size=SCHEDULE,
+        ),
         pytest.param(dict(enable_adaptive_verification=True), marks=pytest.mark.gpu),
     ],
-    ids=["defaults", "local argmax", "K by batch size", "adaptive verification"],
+    ids=["local argmax, K by batch size", "adaptive verification"],
 )
-def test_with_a_draft(target, draft, options):
-    assert check(target, dflash(draft, **options)) > 0
+def test_with_stocks_options(target, draft, options):
+    assert check(target, dflash(draft, speculator_options={}, **options)) > 0
+
+
+def test_a_users_scheduler_and_worker_run_under_ours(target, draft):
+    own = dict(
+        scheduler_cls=CountingScheduler, worker_cls="tests.support.custom.OwnWorker"
+    )
+    spec = dflash(draft, speculator_options=DEFAULTS | {"verify_budget": 9})
+    with engine(
+        target, spec, skip_tokenizer_init=True, async_scheduling=False, **own
+    ) as llm:
+        generate(llm, tiny.prompts(5), greedy(3))
+        core = llm.llm_engine.engine_core.engine_core
+        runner = core.model_executor.driver_worker.worker.model_runner
+        assert core.scheduler.steps >= runner.steps > 0 and runner.trees
+        for part in core.scheduler, runner, runner.model_state:
+            assert not [
+                n for n in vars(part) if inspect.isroutine(getattr(type(part), n, 0))
+            ]
 
 
 def test_without_a_draft_nothing_is_ours(target, caplog):
@@ -53,13 +78,14 @@ def test_without_a_draft_nothing_is_ours(target, caplog):
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 def test_pipeline_parallel(target, draft, monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    assert check(target, dflash(draft), pipeline_parallel_size=2) > 0
+    spec = dflash(draft, speculator_options={"context_lookup": True})
+    assert check(target, spec, pipeline_parallel_size=2) > 0
 
 
 def test_what_we_do_not_serve_runs_on_stock_and_says_why(target, draft, caplog):
     spec = dflash(draft, rejection_sample_method="fly", fly_window_size=2)
     check(target, spec | {"fly_entropy_threshold": 1e9}, expect=STOCK)
-    assert "stock vLLM serves DFlash with FLy verification" in caplog.text
+    assert "inactive, since rejection_sample_method is 'fly'" in caplog.text
 
 
 @pytest.mark.gpu

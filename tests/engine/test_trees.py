@@ -1,16 +1,11 @@
-"""Token trees give plain decoding's very tokens, greedy or seeded.
-
-The target has four likely tokens, so a random draft's tree is often right, and
-seldom along its first branch. Half of its layers have a window.
-"""
+"""Token trees give plain decoding's very tokens, greedy or seeded."""
 
 import pytest
-import torch
-from transformers import MinistralConfig, MinistralForCausalLM
 
 from tests.support import relative_error, tiny
 from tests.support.drafts import TOLERANCE
 from tests.support.engines import (
+    DEFAULTS,
     NO_DRAFT,
     ON_GPU,
     OUR_DFLASH2,
@@ -22,9 +17,9 @@ from tests.support.engines import (
     replies,
 )
 from tests.support.oracle import Oracle
-from vllm import SamplingParams
+from tests.support.requests import seeded
 from vllm.entrypoints.burst.counters import read_acceptance
-from vllm.plugins.burst import graphs, trees
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import attention
 
 TREES = {"token_trees": True, "verify_budget": 20}
 SMALL = dict(
@@ -36,39 +31,25 @@ SMALL = dict(
     max_num_batched_tokens=96,
     num_gpu_blocks_override=36,
 )
-WINDOW = dict(
-    sliding_window=20, layer_types=["sliding_attention", "full_attention"] * 2
-)
-
-
-def seeded(seed, tokens=22, **fields):
-    return SamplingParams(seed=seed, max_tokens=tokens, ignore_eos=True, **fields)
-
-
 # The length of a prompt, and how it is continued.
 REQUESTS = [
     (70, greedy(30)),
     (100, greedy(28)),  # Up to the model's length.
-    (33, seeded(1)),
-    (15, seeded(2, temperature=1.5, top_k=3, top_p=0.9, logprobs=2)),
-    (50, seeded(3, frequency_penalty=0.5)),
-    (64, seeded(4, temperature=2, stop_token_ids=list(range(4, 130)), tokens=40)),
+    (33, seeded(1, 22)),
+    (15, seeded(2, 22, temperature=1.5, top_k=3, top_p=0.9, logprobs=2)),
+    (50, seeded(3, 22, frequency_penalty=0.5)),
+    (64, seeded(4, temperature=1.3, stop_token_ids=[3], tokens=40)),
 ]
 
 
 @pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    def four_likely(tensors):
-        head = tensors["lm_head.weight"]
-        head[:4], head[4:] = 9 * torch.cat([head[:2], -head[:2]]), 0.1 * head[4:]
-        return tensors
+def target(predictable_pair):
+    return predictable_pair[0]
 
-    torch.manual_seed(0)
-    config = MinistralConfig(**tiny.SHAPE, **WINDOW, num_hidden_layers=tiny.DEPTH)
-    folder = tiny.save(MinistralForCausalLM(config), tmp_path_factory.mktemp("target"))
-    tiny.edit(folder, {"architectures": ["MistralForCausalLM"]})
-    tiny.rewrite(folder, four_likely)
-    return folder
+
+@pytest.fixture(scope="module")
+def draft(predictable_pair):
+    return predictable_pair[1]
 
 
 def decode(llm, count=None):
@@ -130,31 +111,42 @@ def test_dflash_with_lookup(target, draft, plain):
     assert ours == pytest.approx(expected, abs=5e-2 if ON_GPU else 1e-3)
 
 
-def test_the_budget_with_prefills_on_our_attention(target, draft, plain, monkeypatch):
-    """Without a GPU, a step is told that it has a graph, and then runs eagerly."""
-    lone_prefills, real = [], trees.TreeAttention.prepare
-
-    def prepare(attention, batch):
-        real(attention, batch)
-        if batch.has_prefill and not batch.num_draft_tokens:
-            lone_prefills.append((batch.num_tokens <= 80, attention.is_needed))
-
-    monkeypatch.setattr(trees.TreeAttention, "prepare", prepare)
-    monkeypatch.setattr(graphs, "most_tree_rows", lambda config: 80)
-    spec = dflash(draft, 4, speculator_options={"verify_budget": "auto"})
-    with engine(target, spec, **SMALL) as llm:
+def test_the_defaults_replay_graphs_for_short_prefills_too(target, draft, plain):
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "max_cudagraph_capture_size": 80}
+    options = SMALL | dict(graphs=True, compilation_config=graphs | {"mode": 0})
+    with engine(target, dflash(draft, 4), **options) as llm:
         assert llm.collective_rpc("has_trees") == [True]
+        assert llm.collective_rpc("draft_formats") == [("fp8", "shortlist")]
         assert replies(decode(llm, 3)) == replies([*plain[:3], plain[-1]])
-    assert set(lone_prefills) == {(True, True), (False, False)}
+        assert read_acceptance(llm).tokens_a_step > 1.5
+        llm.collective_rpc("count_replays")
+        [replays] = llm.collective_rpc("take_replays")
+        for length, expected in (90, 0), (60, 1):
+            generate(llm, tiny.prompts(length, seed=length), greedy(1))
+            assert replays["target"] == expected
+        generate(llm, tiny.prompts(5), greedy(12))
+        assert replays["draft"] > 0
+
+
+def test_an_engine_that_finds_no_trees_is_sized_for_chains(
+    target, draft, plain, monkeypatch, caplog
+):
+    monkeypatch.setattr(attention, "KNOWN_IMPLS", ())
+    options = SMALL | dict(graphs=True, kernel_config={"enable_jit_warmup": not ON_GPU})
+    with engine(target, dflash(draft, 4), **options) as llm:
+        assert llm.collective_rpc("has_trees") == [False]
+        assert llm.collective_rpc("max_drafts") == [4]
+        assert replies(decode(llm, 3)) == replies([*plain[:3], plain[-1]])
+    assert "token_trees: off, since the attention backend is" in caplog.text
+    assert "verify_budget: auto, 0 to 4 drafts a request" in caplog.text
 
 
 @pytest.mark.parametrize("ranks", [1 if ON_GPU else 2])
 def test_dflash2_without_lookup(target, tmp_path, plain, ranks, monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    options = DEFAULTS | {"context_lookup": False}
     spec = dflash(
-        tiny.save_dflash2(tmp_path),
-        3,
-        speculator_options=TREES | {"context_lookup": False},
+        tiny.save_dflash2(tmp_path, **tiny.WIDE), 3, speculator_options=options
     )
     options = dict(SMALL, tensor_parallel_size=ranks, async_scheduling=False)
     with engine(target, spec, OUR_DFLASH2, **options) as llm:

@@ -17,9 +17,9 @@ from tests.kernels.test_cache_write import write_inputs
 from tests.kernels.test_lookup import lookup_inputs
 from tests.kernels.test_next_pass import pass_inputs
 from tests.kernels.test_tree import (
-    claims_of,
-    empty_ending,
-    empty_notes,
+    allot_inputs,
+    empty_emission,
+    empty_stats,
     path_inputs,
     plan_inputs,
 )
@@ -35,17 +35,23 @@ from vllm.model_executor.kernels.burst.head import Sketch
 from vllm.model_executor.kernels.burst.head import kernels as head
 from vllm.model_executor.kernels.burst.norm_rope import norm_rope_triton
 from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm_triton
-from vllm.v1.attention.backends.burst import shares, tree
-from vllm.v1.attention.backends.burst.tree import Work, tree_attention_triton
-from vllm.v1.worker.gpu.spec_decode.burst.block_layout import lay_out_triton
-from vllm.v1.worker.gpu.spec_decode.burst.lookup.kernels import look_up
-from vllm.v1.worker.gpu.spec_decode.burst.next_pass import advance_triton
-from vllm.v1.worker.gpu.spec_decode.burst.proposals import ProposalCache
-from vllm.v1.worker.gpu.spec_decode.burst.recent_context import Bound, drop_pages_triton
-from vllm.v1.worker.gpu.spec_decode.burst.tree.allotment import allot_triton
+from vllm.v1.attention.backends.burst import split_kv, tree
+from vllm.v1.attention.backends.burst.tree import Launch, tree_attention_triton
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.layout import lay_out_triton
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.next_pass import advance_triton
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.recent_context import (
+    Bound,
+    drop_pages_triton,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.planning.allot import allot_triton
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import grow_trees_triton
+from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.kernels import look_up
 from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move_triton
-from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import follow_triton, spread_triton
-from vllm.v1.worker.gpu.spec_decode.burst.tree.planner import plan_triton
+from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import (
+    assign_positions_triton,
+    find_accepted_paths_triton,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
 from vllm.v1.worker.gpu.spec_decode.burst.walk.kernel import walk
@@ -139,17 +145,17 @@ def compile_tree_kernels():
         (64, torch.float32, torch.float32, None),
     ]:
         query, paged, trees = attention_inputs(dim, dtype, cache, CPU)
-        shape = shares.Geometry.of(6, 2, dim, dtype.itemsize, CPU)
-        work = Work(shape, shares.Shares.allocate(shape, 256, CPU), 63)
-        tree_attention_triton(query, paged, trees, 0.1, window, query, work)
-    shares.share_out_triton(*paged[2:4], 63, shape, work.shares.table)
-    plan_triton(*plan_inputs(0, 7, 15, 63, CPU), empty_notes(CPU))
-    claims = claims_of(torch.zeros(2, 9), torch.ones(2), CPU)
-    allot_triton(claims, 1, paged.query_starts, paged.query_starts)
+        shape = split_kv.Geometry.of(6, 2, dim, dtype.itemsize, CPU)
+        launch = Launch(shape, split_kv.SplitKVSchedule.allocate(shape, 256, CPU), 63)
+        tree_attention_triton(query, paged, trees, 0.1, window, query, launch)
+    split_kv.schedule_splits_triton(*paged[2:4], 63, shape, launch.splits.table)
+    grow_trees_triton(*plan_inputs(0, 7, 15, 63, CPU), empty_stats(CPU))
+    inputs = allot_inputs(torch.zeros(2, 9), torch.ones(2), CPU)
+    allot_triton(inputs, 1, paged.query_starts, paged.query_starts)
     rows, drawn, trees, paths = path_inputs(0, CPU)
-    spread_triton(rows, rows.slots > 0, trees)
-    for ending in (None, empty_ending(rows)):
-        follow_triton(rows, drawn, trees, paths, rows.positions, ending)
+    assign_positions_triton(rows, rows.slots > 0, trees)
+    for emission in (None, empty_emission(rows)):
+        find_accepted_paths_triton(rows, drawn, trees, paths, rows.positions, emission)
     move_triton(Movable([paged.cache] * 2), rows.query_starts, rows.positions, paths)
 
 

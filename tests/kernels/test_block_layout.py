@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import DEVICE
-from vllm.v1.worker.gpu.spec_decode.burst.block_layout import (
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.layout import (
     Layout,
     Pages,
     Shape,

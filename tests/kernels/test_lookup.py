@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import DEVICE
-from vllm.v1.worker.gpu.spec_decode.burst.lookup import kernels, reference
-from vllm.v1.worker.gpu.spec_decode.burst.lookup.inputs import (
-    MOST_RECORD,
-    Disputes,
-    Findings,
+from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup import kernels, reference
+from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import (
+    MAX_RECORD,
+    LookupResult,
+    LookupScore,
     Texts,
 )
 
@@ -30,11 +30,15 @@ def lookup_inputs(texts, drafts, width, device=DEVICE):
     return (
         Texts(*(part.to(device) for part in parts)),
         torch.tensor(drafts, device=device),
-        Disputes(*torch.zeros(4, count, dtype=torch.int32, device=device)),
-        Findings(
+        LookupScore(*torch.zeros(4, count, dtype=torch.int32, device=device)),
+        LookupResult(
             *torch.full((2, count, width), -7, device=device), lengths.to(device) * 0
         ),
     )
+
+
+def masks_of(texts):
+    return torch.zeros_like(texts.lengths, dtype=torch.int64)
 
 
 @paths
@@ -65,8 +69,8 @@ def lookup_inputs(texts, drafts, width, device=DEVICE):
 )
 def test_what_is_proposed(path, text, drafts, expected):
     inputs = lookup_inputs([text], [drafts], 5)
-    inputs[2].records.fill_(MOST_RECORD.value)
-    path.look_up(*inputs, len(text), VOCAB)
+    inputs[2].records.fill_(MAX_RECORD.value)
+    path.look_up(*inputs, len(text), VOCAB, masks_of(inputs[0]))
     assert inputs[3].chain.tolist() == [expected]
 
 
@@ -74,9 +78,9 @@ def test_what_is_proposed(path, text, drafts, expected):
 @pytest.mark.parametrize(("right", "record"), [(5, 1), (50, -1), (77, 0)])
 def test_the_next_token_settles_a_dispute(path, right, record):
     texts, *rest = lookup_inputs([[4, 5, 6, 4]], [[50, 51]], 2)
-    path.look_up(texts, *rest, 4, VOCAB)
+    path.look_up(texts, *rest, 4, VOCAB, masks_of(texts))
     texts.tokens[0, 4], texts.lengths[0] = right, 5
-    path.look_up(texts, *rest, 5, VOCAB)
+    path.look_up(texts, *rest, 5, VOCAB, masks_of(texts))
     assert rest[1].records.tolist() == [record]
 
 
@@ -96,7 +100,7 @@ def test_kernels_equal_reference(seed, length, extra):
         inputs[0].num_sampled.copy_(sampled)
         for ours, drawn in zip(inputs[2], state, strict=True):
             ours.copy_(drawn)
-        credits = torch.zeros(3, dtype=torch.int64, device=DEVICE)
-        path.look_up(*inputs, 100, VOCAB, credits)
-        results.append([part.tolist() for part in (*inputs[2], *inputs[3], credits)])
+        masks = torch.zeros(3, dtype=torch.int64, device=DEVICE)
+        path.look_up(*inputs, 100, VOCAB, masks)
+        results.append([part.tolist() for part in (*inputs[2], *inputs[3], masks)])
     assert results[0] == results[1]

@@ -10,7 +10,7 @@ from tests.support import DEVICE, relative_error
 from tests.support.hopper import hopper  # noqa: F401
 from tests.support.host_cuda import cuda_kernels  # noqa: F401
 from vllm.model_executor.kernels.burst.moe import cuda, kernels, reference
-from vllm.plugins.burst.experts import experts_of
+from vllm.model_executor.layers.burst.experts import experts_of
 
 pytestmark = pytest.mark.usefixtures("hopper")
 # The interpreter cannot multiply in bf16.

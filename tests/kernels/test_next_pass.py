@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import DEVICE
-from vllm.v1.worker.gpu.spec_decode.burst import next_pass
+from vllm.v1.worker.gpu.spec_decode.burst.drafting import next_pass
 
 
 def pass_inputs(device=DEVICE):

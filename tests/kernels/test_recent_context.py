@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import DEVICE
-from vllm.v1.worker.gpu.spec_decode.burst.recent_context import (
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.recent_context import (
     Bound,
     drop_pages_reference,
     drop_pages_triton,

@@ -5,11 +5,12 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE
 from tests.support.trees import lineage, random_trees
-from vllm.v1.worker.gpu.spec_decode.burst.budget.odds import LEVELS
-from vllm.v1.worker.gpu.spec_decode.burst.tree import allotment, moves, paths, planner
+from vllm.v1.spec_decode.burst.messages import NUM_BINS
+from vllm.v1.worker.gpu.spec_decode.burst.planning import allot, grow
+from vllm.v1.worker.gpu.spec_decode.burst.tree import moves, paths
 from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
 
-PLANNERS = [planner.plan_triton, planner.plan_reference]
+PLANNERS = [grow.grow_trees_triton, grow.grow_trees_reference]
 
 
 def plan_inputs(seed, depth, count, nodes, device=DEVICE):
@@ -20,19 +21,21 @@ def plan_inputs(seed, depth, count, nodes, device=DEVICE):
     candidates = tokens, 2 * torch.randn(3, depth, count)
     requests = [2, 0, 1], [False, True, False], [40, 5, 9], [0.7, 0, 0], [3, 4, 5]
     return (
-        planner.Candidates(*(x.to(device) for x in candidates)),
+        grow.Candidates(*(x.to(device) for x in candidates)),
         found.to(device),
         torch.tensor([6, 0, 3], device=device),
-        planner.Requests(*(torch.tensor(x, device=device) for x in requests)),
+        grow.Requests(*(torch.tensor(x, device=device) for x in requests)),
         random_trees([-1] * 3, nodes, seed, device),
         torch.full_like(found, -7, device=device),
     )
 
 
-def empty_notes(device=DEVICE):
-    tally, credits = torch.zeros(LEVELS + 3, device=device).long().split(LEVELS)
-    counts = torch.zeros(3, LEVELS, dtype=torch.int32, device=device)
-    return planner.Notes(counts[:, 0] + 1, counts, tally, credits)
+def empty_stats(device=DEVICE):
+    prob_histogram, masks = (
+        torch.zeros(NUM_BINS + 3, device=device).long().split(NUM_BINS)
+    )
+    counts = torch.zeros(3, NUM_BINS, dtype=torch.int32, device=device)
+    return grow.PlanStats(counts[:, 0] + 1, counts, prob_histogram, masks)
 
 
 def texts_of(inputs, request):
@@ -51,11 +54,12 @@ def texts_of(inputs, request):
 def test_planner_equals_reference(depth, count, nodes):
     results = []
     for run in PLANNERS:
-        inputs, notes = plan_inputs(nodes, depth, count, nodes), empty_notes()
-        run(*inputs, notes)
-        results.append([part.tolist() for part in (*inputs[4], inputs[5], *notes)])
+        inputs, stats = plan_inputs(nodes, depth, count, nodes), empty_stats()
+        run(*inputs, stats)
+        results.append([part.tolist() for part in (*inputs[4], inputs[5], *stats)])
         assert (
-            notes.tally.equal(notes.counts.sum(0)) and notes.tally[-1] == 3 * nodes - 3
+            stats.prob_histogram.equal(stats.counts.sum(0))
+            and stats.prob_histogram[-1] == 3 * nodes - 3
         )
         assert all(len(set(texts_of(inputs, r))) == nodes - 1 for r in (0, 1))
         assert set(inputs[5][2].tolist()) == {-7}
@@ -64,11 +68,11 @@ def test_planner_equals_reference(depth, count, nodes):
 
 def test_a_tree_holds_the_likeliest_prefixes_under_the_targets_noise():
     candidates, _, _, requests, *_ = inputs = plan_inputs(0, 3, 5, 21)
-    planner.plan_reference(*inputs)
+    grow.grow_trees_reference(*inputs, empty_stats())
     tokens, positions = candidates.tokens[1], torch.arange(39, 42, device=DEVICE)
     gumbels = noise.gumbel(requests.seeds[0], positions[:, None], tokens, False)
-    scores = candidates.logits[1] + planner.NOISE_SHARE.value * 0.7 * gumbels
-    chances = (planner.SHARPNESS.value * scores).softmax(1).tolist()
+    scores = candidates.scores[1] + grow.NOISE_WEIGHT.value * 0.7 * gumbels
+    chances = (grow.SHARPNESS.value * scores).softmax(1).tolist()
     everything = {(): 1.0}
     for depth, row in enumerate(tokens.tolist()):
         for text in [text for text in everything if len(text) == depth]:
@@ -80,9 +84,9 @@ def test_a_tree_holds_the_likeliest_prefixes_under_the_targets_noise():
 @pytest.mark.parametrize("run", PLANNERS)
 def test_a_long_match_runs_past_the_draft_even_if_that_is_nan(run):
     candidates, found, matches, *_ = inputs = plan_inputs(0, 2, 15, 17)
-    candidates.logits.fill_(torch.nan)
+    candidates.scores.fill_(torch.nan)
     matches.fill_(19)
-    run(*inputs)
+    run(*inputs, empty_stats())
     assert tuple(found[0, :8].tolist()) in texts_of(inputs, 0)
 
 
@@ -110,10 +114,12 @@ def test_from_rows_to_trees_and_back(seed):
     for kind in ("triton", "reference"):
         rows, drawn, trees, found = path_inputs(seed)
         is_chain = torch.tensor([False, True, False, False], device=DEVICE)
-        getattr(paths, f"spread_{kind}")(rows, is_chain, trees)
+        getattr(paths, f"assign_positions_{kind}")(rows, is_chain, trees)
         assert trees.slots.tolist() == [3, -1, 2, -1]
         assert rows.positions[:12].equal(40 + trees.depths[3].long())
-        getattr(paths, f"follow_{kind}")(rows, drawn, trees, found)
+        getattr(paths, f"find_accepted_paths_{kind}")(
+            rows, drawn, trees, found, rows.slots.long() * 0
+        )
         assert rows.positions.tolist() == list(range(40, 76))
 
         slots = torch.randperm(40)[:36].to(DEVICE)
@@ -130,11 +136,11 @@ def test_from_rows_to_trees_and_back(seed):
     assert results[0] == results[1]
 
 
-def empty_ending(rows):
+def empty_emission(rows):
     """The second request is in the middle of its prefill."""
     lengths = rows.query_starts.new_tensor([[50] * 4, [51, 0, 50, 0]])
     counts = lengths.new_full((2, 4), -7)
-    return paths.Ending(*lengths, rows.positions.new_full((4, 12), -7), *counts)
+    return paths.Emission(*lengths, rows.positions.new_full((4, 12), -7), *counts)
 
 
 @settings(max_examples=12)
@@ -143,43 +149,47 @@ def test_a_path_as_the_verdict(seed):
     results = []
     for kind in ("triton", "reference"):
         rows, drawn, trees, found = path_inputs(seed)
-        paths.spread(rows, torch.tensor([False, True, False, False]).to(DEVICE), trees)
-        ending, credits = empty_ending(rows), rows.positions.new_full((4,), 0xAAA)
-        getattr(paths, f"follow_{kind}")(rows, drawn, trees, found, credits, ending)
+        paths.assign_positions(
+            rows, torch.tensor([False, True, False, False]).to(DEVICE), trees
+        )
+        emission, masks = empty_emission(rows), rows.positions.new_full((4,), 0xAAA)
+        getattr(paths, f"find_accepted_paths_{kind}")(
+            rows, drawn, trees, found, masks, emission
+        )
         path = found.nodes[0, : found.lengths[0]].long()
-        assert ending.tokens[0, : len(path)].equal(drawn[path].long())
-        assert (ending.tokens >= 0).sum(1).tolist() == ending.num_sampled.tolist()
-        assert (ending.num_sampled + ending.num_rejected).tolist() == [12, 0, 7, 12]
+        assert emission.tokens[0, : len(path)].equal(drawn[path].long())
+        assert (emission.tokens >= 0).sum(1).tolist() == emission.num_sampled.tolist()
+        assert (emission.num_sampled + emission.num_rejected).tolist() == [12, 0, 7, 12]
         odd = sum(node % 2 << depth for depth, node in enumerate(path.tolist()))
-        assert credits[3] == odd + (len(path) > 1 and path[1] != 1)
-        results.append([x.tolist() for x in (*ending, *found, credits, rows.positions)])
+        assert masks[3] == odd + (len(path) > 1 and path[1] != 1)
+        results.append([x.tolist() for x in (*emission, *found, masks, rows.positions)])
     assert results[0] == results[1]
 
 
-def claims_of(levels, limits, device=DEVICE):
+def allot_inputs(bins, limits, device=DEVICE):
     """Slots run against the order of requests, each of which has one other row."""
-    counts = (levels[:, :, None] <= torch.arange(LEVELS)).sum(1).int().flip(0)
+    counts = (bins[:, :, None] <= torch.arange(NUM_BINS)).sum(1).int().flip(0)
     parts = (
         torch.arange(len(limits)).flip(0),
         limits.int(),
         0 * limits.int() + 1,
         counts,
     )
-    return allotment.Claims(*(part.to(device) for part in parts))
+    return allot.AllotInputs(*(part.to(device) for part in parts))
 
 
 @settings(max_examples=12)
 @given(st.integers(0, 10**6), st.sampled_from([2, 9, 150]), st.floats(0, 1))
 def test_the_likeliest_nodes_of_the_batch_are_verified(seed, requests, share):
     torch.manual_seed(seed)
-    levels = torch.randint(LEVELS, (requests, 20)).sort().values
+    bins = torch.randint(NUM_BINS, (requests, 20)).sort().values
     limits = torch.randint(21, (requests,))
     drafts, results = int(share * limits.sum()), []
-    for run in (allotment.allot_triton, allotment.allot_reference):
+    for run in (allot.allot_triton, allot.allot_reference):
         starts = torch.zeros(2, requests + 1, dtype=torch.int32, device=DEVICE)
-        run(claims_of(levels, limits), drafts, *starts)
+        run(allot_inputs(bins, limits), drafts, *starts)
         results.append(starts.tolist())
     given = torch.tensor(results[0][1]).diff() - 1
-    offered, taken = (levels[torch.arange(20) < n[:, None]] for n in (limits, given))
+    offered, taken = (bins[torch.arange(20) < n[:, None]] for n in (limits, given))
     assert taken.sort().values.equal(offered.sort().values[:drafts])
     assert results[0] == results[1] and (given <= limits).all()

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from tests.support import DEVICE, relative_error
 from tests.support.trees import lineage, random_trees
 from vllm.model_executor.kernels.burst.activations import FP8
-from vllm.v1.attention.backends.burst import shares
+from vllm.v1.attention.backends.burst import split_kv
 from vllm.v1.attention.backends.burst.tree import (
+    Launch,
     Paged,
-    Work,
     tree_attention_reference,
     tree_attention_triton,
 )
@@ -37,9 +37,18 @@ def attention_inputs(dim, dtype, cache_dtype, device=DEVICE):
     return query, paged, random_trees(slots, NODES, 0, device)
 
 
-def attend(run, query, paged, trees, window, dtype, work=None):
+def scheduled(query, paged, max_rows, itemsize, **changes):
+    shape = split_kv.Geometry.of(6, 2, query.shape[2], itemsize, DEVICE)
+    shape = shape._replace(**changes)
+    splits = split_kv.SplitKVSchedule.allocate(shape, len(paged.seq_lens), DEVICE)
+    split_kv.schedule_splits(*paged[2:4], max_rows, shape, splits.table)
+    return Launch(shape, splits, max_rows, may_start_early=False)
+
+
+def attend(run, query, paged, trees, window, dtype, launch=None):
     out = torch.full(query.shape, torch.nan, dtype=dtype, device=DEVICE)
-    run(query, paged, trees, 0.2, window, out, work)
+    launch = launch or scheduled(query, paged, NODES, dtype.itemsize)
+    run(query, paged, trees, 0.2, window, out, launch)
     return out
 
 
@@ -80,24 +89,24 @@ def test_a_node_sees_what_it_would_at_the_end_of_its_own_text(window):
 @pytest.mark.parametrize("window", [None, 300])
 def test_long_rows_and_split_contexts(window):
     query, paged, trees = attention_inputs(16, torch.float32, torch.float32)
-    shape = shares.Geometry.of(6, 2, 16, 4, DEVICE)._replace(programs=64)
-    work = Work(shape, shares.Shares.allocate(shape, 6, DEVICE), 70)
-    shares.share_out(paged.query_starts, paged.seq_lens, 70, shape, work.shares.table)
-    assert work.shares.table[shares.FIRST_PART.value, -1] > 30
+    launch = scheduled(query, paged, 70, 4, programs=64)
+    assert launch.splits.table[split_kv.FIRST_PART.value, -1] > 30
     runs = tree_attention_reference, tree_attention_triton, tree_attention_triton
     expected, ours, again = (
-        attend(run, query, paged, trees, window, query.dtype, work) for run in runs
+        attend(run, query, paged, trees, window, query.dtype, launch) for run in runs
     )
     assert relative_error(ours, expected) < 1e-5 and ours.equal(again)
 
 
 @given(st.lists(st.tuples(st.integers(0, 80), st.integers(0, 10**6)), min_size=1))
-def test_shares_fit_their_buffers_and_the_grid(requests):
+def test_splits_fit_their_buffers_and_the_grid(requests):
     counts, contexts = torch.tensor(requests, dtype=torch.int32, device=DEVICE).T
     starts = torch.cat([counts[:1] * 0, counts.cumsum(0).int()])
-    lengths, shape = counts + contexts, shares.Geometry(2, 5, 64, 32, 264)
-    tables = [shares.Shares.allocate(shape, 64, DEVICE).table for _ in range(2)]
-    runs = shares.share_out_triton, shares.share_out_reference
+    lengths, shape = counts + contexts, split_kv.Geometry(2, 5, 64, 32, 264)
+    tables = [
+        split_kv.SplitKVSchedule.allocate(shape, 64, DEVICE).table for _ in range(2)
+    ]
+    runs = split_kv.schedule_splits_triton, split_kv.schedule_splits_reference
     for run, table in zip(runs, tables, strict=True):
         run(starts[:64], lengths[:63], 63, shape, table)
     assert tables[0].equal(tables[1])

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import tiny
 from tests.support.engines import dflash, engine, generate, greedy
-from vllm.plugins.burst import collapse
-from vllm.plugins.burst.collapse import WINDOW, CollapseWatch
+from vllm.v1.core.sched.burst import collapse
+from vllm.v1.core.sched.burst.collapse import WINDOW, CollapseWatch
 
 
 def warnings(caplog):
@@ -24,24 +24,19 @@ def test_in_an_engine_that_keeps_no_statistics(target, draft, caplog, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("method", "switch", "steps", "expected"),
+    ("steps", "expected"),
     [
-        ("dflash", "1", [(7, 0)] * 3 * WINDOW, 1),
-        ("dflash", "1", [(7, 3)] * 5 * WINDOW + [(7, 0)] * WINDOW, 1),
-        ("mtp", "1", ([(3, 0)] * 4 + [(3, 1)]) * WINDOW, 0),
-        ("dspark", "1", [(0, 0)] * WINDOW, 0),
-        ("dflash", "0", [(7, 0)] * WINDOW, 0),
-        ("ngram", "1", [(7, 0)] * WINDOW, 0),
+        ([(7, 0)] * 3 * WINDOW, 1),
+        ([(7, 3)] * 5 * WINDOW + [(7, 0)] * WINDOW, 1),
+        (([(3, 0)] * 4 + [(3, 1)]) * WINDOW, 0),
+        ([(0, 0)] * WINDOW, 0),
     ],
-    ids=["always", "late", "weak", "none verified", "switched off", "not ours"],
+    ids=["always", "late", "weak", "none verified"],
 )
-def test_when_it_warns(caplog, monkeypatch, method, switch, steps, expected):
-    monkeypatch.setenv("VLLM_BURST", switch)
+def test_when_it_warns(caplog, steps, expected):
     source = SimpleNamespace(model="a model")
     watch = CollapseWatch(
-        SimpleNamespace(
-            method=method, target_model_config=source, draft_model_config=source
-        )
+        SimpleNamespace(target_model_config=source, draft_model_config=source)
     )
     for verified, accepted in steps:
         watch.observe(verified, accepted)

@@ -12,19 +12,19 @@ from benchmarks.moe import QUANTIZATIONS, Checkpoint, Shape
 from tests.support import DEVICE, relative_error
 from tests.support.hopper import hopper  # noqa: F401
 from tests.support.host_cuda import cuda_kernels  # noqa: F401
+from vllm.config.burst.options import Options
 from vllm.forward_context import (
     ForwardContext,
     get_forward_context,
     override_forward_context,
 )
 from vllm.model_executor.kernels.burst import moe
+from vllm.model_executor.layers.burst import experts, measured, use_small_batch_kernels
+from vllm.model_executor.layers.burst.experts import SmallBatches, attach
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import reload
-from vllm.plugins.burst import experts, measured, runner
-from vllm.plugins.burst.experts import SmallBatches, attach
-from vllm.v1.worker.gpu.spec_decode.burst.options import Options
 
 pytestmark = pytest.mark.usefixtures("hopper")
 quantizations = pytest.mark.parametrize("quantization", QUANTIZATIONS)
@@ -91,9 +91,9 @@ def test_the_option(option, is_on_card, width, most, watch, monkeypatch, caplog)
     monkeypatch.setattr(measured, "_is_on_card", lambda: is_on_card)
     monkeypatch.setattr(measured, "EXPERTS", {("NVFP4", 2, 256, width): (4, 4)})
     counts, layer = watch(checkpoint := small("nvfp4")), checkpoint.layer()
-    engine = SimpleNamespace(model=layer, model_config=Mock(quantization="fp8"))
-    runner._attach(engine, Options(small_batch_experts=option))
-    assert getattr(layer.quant_method.apply, "most", None) == most
+    options = Options(small_batch_experts=option)
+    use_small_batch_kernels(layer, Mock(quantization="fp8"), options)
+    assert getattr(layer.quant_method.apply, "max_rows", None) == most
     assert "WARNING" not in caplog.text
     counts.clear()
     for tokens in 4, 5:
@@ -198,8 +198,6 @@ def test_other_settings_keep_the_base(monkeypatch, caplog):
         with monkeypatch.context() as patch:
             patch.setattr(*change)
             assert_kept(layer, reason, caplog)
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    assert_kept(layer, "batch invariance", caplog)
     layer._expert_map = torch.arange(4)
     assert_kept(layer, "expert parallelism", caplog)
 

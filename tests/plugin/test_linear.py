@@ -6,8 +6,8 @@ import torch
 from benchmarks.linear import exact_product, one_rank, random_layer
 from tests.support import DEVICE, relative_error
 from tests.support.engines import configure
+from vllm.model_executor.layers.burst import linear, measured
 from vllm.platforms.portable import linear as _portable_kernels  # noqa: F401
-from vllm.plugins.burst import linear, measured
 
 # bf16's rounding, and that of the base's FP8 activations.
 OURS, BASE = pytest.approx(0.002, abs=0.002), pytest.approx(0.035, abs=0.025)
@@ -82,12 +82,6 @@ def test_by_itself_it_keeps_to_what_was_measured(layer, shapes, most):
 def test_a_target_with_no_such_layer_says_so(caplog):
     linear.attach(torch.nn.Linear(2, 2), 8)
     assert "in 0 of the target's 0 linear layers" in caplog.text
-
-
-def test_batch_invariance_is_refused(layer, monkeypatch):
-    monkeypatch.setattr(linear.envs, "VLLM_BATCH_INVARIANT", True)
-    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT"):
-        linear.attach(layer, 8)
 
 
 @pytest.mark.parametrize("value", [0, 65, "16", 1.5, True])

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from benchmarks.report import RESULTS
-from vllm.plugins.burst import measured
+from vllm.model_executor.layers.burst import measured
 
 
 def most_rows(rows, side):
@@ -29,19 +29,17 @@ def test_the_tables_are_those_of_the_results(name, table):
 
 
 @pytest.mark.parametrize(
-    ("card", "is_built", "is_invariant", "expected"),
+    ("card", "is_built", "expected"),
     [
-        ("NVIDIA H200", True, False, {"a": 8, "b": 16}),
-        ("NVIDIA H200", False, False, {"b": 4}),
-        ("NVIDIA H200", True, True, {}),
-        ("NVIDIA H200 NVL", True, False, {}),
-        ("NVIDIA B200", True, False, {}),
+        ("NVIDIA H200", True, {"a": 8, "b": 16}),
+        ("NVIDIA H200", False, {"b": 4}),
+        ("NVIDIA H200 NVL", True, {}),
+        ("NVIDIA B200", True, {}),
     ],
 )
-def test_what_holds_on_a_machine(monkeypatch, card, is_built, is_invariant, expected):
+def test_what_holds_on_a_machine(monkeypatch, card, is_built, expected):
     monkeypatch.setattr(
         measured, "current_platform", Mock(get_device_name=lambda: card)
     )
     monkeypatch.setattr(measured.native, "FILE", Mock(exists=lambda: is_built))
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(is_invariant)))
-    assert measured.here({"a": (8, 0), "b": (16, 4)}) == expected
+    assert measured.winning_shapes({"a": (8, 0), "b": (16, 4)}) == expected

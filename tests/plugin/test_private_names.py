@@ -10,8 +10,7 @@ from vllm import _custom_ops
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.attention import attention
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
-from vllm.plugins.burst import interpreter
-from vllm.plugins.burst.sampler import BurstRejectionSampler
+from vllm.platforms.portable import interpreter
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends import flash_attn, triton_attn
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -25,6 +24,7 @@ from vllm.v1.worker.gpu.spec_decode import speculator_config
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import (
     AutoRegressiveSpeculator,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.verify.sampler import BurstRejectionSampler
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator

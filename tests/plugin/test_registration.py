@@ -1,10 +1,21 @@
+import re
+import sys
+from functools import wraps
 from types import SimpleNamespace
 
 import pytest
 
-from vllm import ModelRegistry, platforms
-from vllm.engine.arg_utils import EngineArgs
+from tests.support import run
+from tests.support.engines import dflash
+from vllm import platforms
+from vllm.config.burst.options import is_enabled
 from vllm.plugins import burst
+from vllm.plugins.burst import patches
+from vllm.plugins.burst.patching import Patch
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.spec_decode.burst.messages import BurstSpecDecodingStats, StepTimes
 
 PORTABLE = "vllm.platforms.portable.platform.PortablePlatform"
 
@@ -34,17 +45,70 @@ class TestPlatform:
         assert burst.choose_platform() is None
 
 
-def test_another_vllm_is_named_and_left_alone(bare_machine, monkeypatch, caplog):
+def test_another_vllm_gets_no_platform(bare_machine, monkeypatch):
     monkeypatch.setattr(burst, "version", lambda name: "0.37.0")
-    monkeypatch.setattr(ModelRegistry, "register_model", None)
-    burst.register()
-    assert "needs vLLM 0.36.0, and 0.37.0 is installed" in caplog.text
     assert burst.choose_platform() is None
 
 
-def test_a_local_build_of_the_base_counts(monkeypatch):
+def test_a_local_build_of_the_release_counts(monkeypatch):
     monkeypatch.setattr(burst, "version", lambda name: "0.36.0+cu129")
-    assert burst.base_matches()
+    assert burst.why_wrong_vllm() is None
+
+
+@pytest.mark.parametrize("platform", ["Rocm", "XPU", "Cpu", "NPU"])
+def test_other_platforms_get_no_patch(platform, monkeypatch):
+    other = type(f"{platform}Platform", (), {"is_cuda": lambda _: False})
+    monkeypatch.setattr(platforms, "_current_platform", other())
+    monkeypatch.delitem(vars(platforms), "current_platform", raising=False)
+    monkeypatch.setattr(patches, "install", None)
+    burst.register()
+    assert burst.why_inactive() == f"it has no kernels for {platform}Platform"
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_where_we_are_inactive_stock_takes_a_config_with_our_options(target, draft):
+    """It needs a process in which the plugin has never been active."""
+    spec = dflash(draft, speculator_options={"verify_budget": 20})
+    script = f"""
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.plugins import burst
+burst.version = lambda name: "0.37.0"
+config = EngineArgs({target!r}, speculative_config={spec!r}).create_engine_config()
+method = config.speculative_config.speculator_config
+print("RESULT", type(method).__name__, config.num_speculative_tokens)
+"""
+    result = run(sys.executable, "-c", script)
+    assert "RESULT DFlashSpeculatorConfig 7" in result.stdout, result.stderr[-4000:]
+    [line] = re.findall("vllm-burst.*", result.stdout + result.stderr)
+    assert line.endswith("since it needs vLLM 0.36.0, and 0.37.0 is installed.")
+
+
+def test_a_patch_goes_on_once_whatever_other_plugins_do():
+    class Owner:
+        def name(self):
+            return "vLLM"
+
+    def wrap_as_another_plugin():
+        inner = Owner.name
+        Owner.name = wraps(inner)(lambda self: f"other({inner(self)})")
+
+    patch = Patch(Owner, "name", lambda inner, self: f"ours({inner(self)})")
+    for _ in range(2):
+        wrap_as_another_plugin()
+        patch.install()
+    assert Owner().name() == "other(ours(other(vLLM)))"
+
+
+def test_the_front_end_decodes_our_statistics():
+    burst.register()
+    stats = BurstSpecDecodingStats(
+        7, num_lookup_tokens=3, times=StepTimes(1, {"a": 2.0})
+    )
+    sent = EngineCoreOutputs(scheduler_stats=SchedulerStats(spec_decoding_stats=stats))
+    received = MsgpackDecoder(EngineCoreOutputs).decode(MsgpackEncoder().encode(sent))
+    assert received.scheduler_stats.spec_decoding_stats == stats
 
 
 @pytest.mark.parametrize(
@@ -52,24 +116,10 @@ def test_a_local_build_of_the_base_counts(monkeypatch):
 )
 def test_the_switch(monkeypatch, value, enabled):
     monkeypatch.setenv("VLLM_BURST", value)
-    assert burst.is_enabled() is enabled
+    assert is_enabled() is enabled
 
 
 def test_an_unclear_switch_is_refused(monkeypatch):
     monkeypatch.setenv("VLLM_BURST", "stock")
     with pytest.raises(ValueError, match="VLLM_BURST must be 0 or 1, not 'stock'"):
         burst.register()
-
-
-@pytest.mark.parametrize(
-    ("method", "switch", "reason"),
-    [("dflash", "0", "VLLM_BURST is off"), ("ngram", "1", "stock vLLM serves ngram")],
-)
-def test_an_engine_that_is_not_ours_says_why(
-    target, draft, monkeypatch, caplog, method, switch, reason
-):
-    monkeypatch.setenv("VLLM_BURST", switch)
-    spec = dict(method=method, num_speculative_tokens=3)
-    spec |= {"model": draft} if method == "dflash" else {}
-    EngineArgs(target, speculative_config=spec).create_engine_config()
-    assert caplog.text.count(f"vllm-burst is inactive: {reason}") == 1

@@ -6,10 +6,22 @@ A random draft is never accepted, so such engines accept by synthetic rates.
 import torch
 
 from tests.support import relative_error, tiny
-from tests.support.engines import ON_GPU, counter, generate, greedy, record, replies
+from tests.support.engines import (
+    EXACT,
+    ON_GPU,
+    counter,
+    generate,
+    greedy,
+    record,
+    replies,
+)
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
-SYNTHETIC = dict(rejection_sample_method="synthetic", synthetic_acceptance_length=3.0)
+SYNTHETIC = dict(
+    rejection_sample_method="synthetic",
+    synthetic_acceptance_length=3.0,
+    speculator_options=EXACT,
+)
 WINDOWED = dict(
     use_sliding_window=True,
     sliding_window=16,

@@ -2,26 +2,31 @@
 
 import gc
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from tests.support import DEVICE
 from vllm import LLM, SamplingParams
+from vllm.config.burst.options import DRAFT_CHAINS
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
-from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
+from vllm.v1.core.sched.burst.scheduler import BurstScheduler
 
 OURS = ["BlockSpeculator", "BurstRejectionSampler", "DFlashDrafter"]
 STOCK = ["DFlashSpeculator", "RejectionSampler", "StockDFlashModel"]
-OUR_DFLASH2 = ["WalkSpeculator", "BurstRejectionSampler", "DFlash2Drafter"]
-OUR_DSPARK = ["WalkSpeculator", "BurstRejectionSampler", "DSparkDrafter"]
+OUR_DFLASH2 = ["PathSpeculator", "BurstRejectionSampler", "DFlash2Drafter"]
+OUR_DSPARK = ["PathSpeculator", "BurstRejectionSampler", "DSparkDrafter"]
 STOCK_DFLASH2 = ["DFlash2Speculator", "RejectionSampler", "StockDFlash2Model"]
 STOCK_DSPARK = ["DSparkSpeculator", "RejectionSampler", "StockDSparkModel"]
 NO_DRAFT = ["NoneType"] * 3
 ON_GPU = DEVICE.type == "cuda"
 # FlashAttention has no fp32, so exact comparisons run on the CPU.
 DTYPE = "float16" if ON_GPU else "float32"
-# What makes drafts comparable with an oracle's. Without a GPU these are the defaults.
+# What a GPU gets by default: trees, the lookup, the auto budget, 8-bit weights and the
+# shortlist head. An engine has these unless its test says otherwise.
+DEFAULTS = dict(verify_budget="auto", draft_weights="fp8", draft_head="shortlist")
+DEFAULTS = {} if ON_GPU else DEFAULTS
+# These make drafts comparable with an oracle's.
 EXACT = DRAFT_CHAINS | dict(draft_weights="original", draft_head="full")
 
 
@@ -40,7 +45,8 @@ def dspark(draft, drafts=7, **options):
 
 
 @contextmanager
-def engine(target, spec=None, expect=OURS, burst="1", **options):
+def engine(target, spec=None, expect=OURS, burst="1", graphs=False, **options):
+    """A GPU's engine always has CUDA graphs. With `graphs`, a CPU's has a stand-in."""
     defaults = dict(
         dtype=DTYPE,
         max_model_len=256,
@@ -52,8 +58,13 @@ def engine(target, spec=None, expect=OURS, burst="1", **options):
         compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         kernel_config={"enable_jit_warmup": False},
     )
-    llm, spec = None, spec and {"speculator_options": EXACT} | spec
+    llm, spec = None, spec and {"speculator_options": DEFAULTS} | spec
+    stack = ExitStack()
     try:
+        if graphs and not ON_GPU:
+            from tests.support.graphs import stand_in_graphs
+
+            stack.enter_context(stand_in_graphs())
         with patch.dict(os.environ, VLLM_BURST=burst):
             llm = LLM(target, speculative_config=spec, **defaults | options)
         # Only the last stage of a pipeline drafts.
@@ -61,6 +72,10 @@ def engine(target, spec=None, expect=OURS, burst="1", **options):
             -options.get("tensor_parallel_size", 1) :
         ]
         assert all(live == expect for live in last_stage)
+        is_ours = expect[1] == OURS[1]
+        assert set(llm.collective_rpc("has_our_runner")) == {is_ours}
+        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+        assert isinstance(scheduler, BurstScheduler) == is_ours
         yield llm
     finally:
         if llm is not None:
@@ -68,6 +83,7 @@ def engine(target, spec=None, expect=OURS, burst="1", **options):
         del llm
         gc.collect()
         cleanup_dist_env_and_memory()
+        stack.close()
 
 
 def configure(target, folder, drafts=3, method="dflash", spec=None, **options):

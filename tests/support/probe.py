@@ -1,6 +1,7 @@
 """A worker extension through which tests look inside an engine, on every rank."""
 
 import random
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -34,15 +35,42 @@ class Probe:
         parts += (getattr(runner.speculator, "model", None),)
         return [type(part).__name__ for part in parts]
 
-    def lean_parts(self):
+    def has_our_runner(self):
+        return any(
+            c.__name__ == "BurstModelRunner" for c in type(self.model_runner).mro()
+        )
+
+    def draft_formats(self):
         speculator = self.model_runner.speculator
-        return speculator.weight_format, len(speculator.heads)
+        return speculator.weight_format, speculator.head.describe()
 
     def draft_depth(self):
         return self.model_runner.speculator.draft_tokens.shape[1]
 
+    def max_drafts(self):
+        return self.model_runner.req_states.draft_tokens.shape[1]
+
     def has_trees(self):
-        return self.model_runner.speculator.trees is not None
+        return self.model_runner.trees is not None
+
+    def count_replays(self):
+        runner, self.replays = self.model_runner, Counter()
+        speculator = vars(runner.speculator)
+        managers = [("target", runner.cudagraph_manager)] + [
+            ("draft", part)
+            for part in speculator.values()
+            if hasattr(part, "run_fullgraph")
+        ]
+        for name, manager in managers:
+
+            def replay(graph, name=name, real=manager.run_fullgraph):
+                self.replays[name] += 1
+                return real(graph)
+
+            manager.run_fullgraph = replay
+
+    def take_replays(self):
+        return self.replays
 
     def record_candidates(self):
         """Of the batch's first request: its text's length, and the draft's logits."""
@@ -53,7 +81,7 @@ class Probe:
             drafts = type(speculator).propose(speculator, batch, *args, **named)
             if named["num_speculative_tokens"]:
                 length = int(runner.req_states.total_len.gpu[batch.idx_mapping[0]])
-                logits = speculator.trees.candidates.logits[0]
+                logits = speculator.planner.drafter.candidates.scores[0]
                 self.candidates.append((length, logits.cpu().clone()))
             return drafts
 
@@ -62,10 +90,6 @@ class Probe:
     def take_candidates(self):
         del self.model_runner.speculator.propose
         return self.candidates
-
-    def step_times(self):
-        timer = self.model_runner.rejection_sampler.timer
-        return timer.steps, timer.milliseconds
 
     def update_draft(self, file, by_layer):
         """As the base's weight transfer does it, or else straight."""
@@ -154,7 +178,7 @@ class Probe:
         return tokens
 
     def forbid_synchronization(self):
-        """From now on, drafting or verifying raises if the host waits for the GPU."""
+        """From now on, a part of the step raises if the host waits for the GPU."""
 
         def guarded(call):
             def run(*args, **named):
@@ -167,7 +191,8 @@ class Probe:
             return run
 
         runner = self.model_runner
-        runner.sample = guarded(runner.sample)
+        for name in ("prepare_inputs", "prepare_attn", "sample", "postprocess_sampled"):
+            setattr(runner, name, guarded(getattr(runner, name)))
         for name in ("prepare_propose", "propose"):
             setattr(runner.speculator, name, guarded(getattr(runner.speculator, name)))
 

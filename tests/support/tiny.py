@@ -7,7 +7,12 @@ from pathlib import Path
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from safetensors.torch import load_file, save_file
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import (
+    MinistralConfig,
+    MinistralForCausalLM,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+)
 
 VOCAB, MASK, DEPTH = 512, 511, 4
 SHAPE = dict(
@@ -20,6 +25,7 @@ SHAPE = dict(
     max_position_embeddings=512,
     tie_word_embeddings=False,
 )
+WIDE = dict(vocab_size=4100)
 DFLASH2 = dict(
     conv_kernel_size=2, conv_group_size=16, selector_rank=24, selector_top_k=16
 )
@@ -44,6 +50,28 @@ def save_target(folder, **changes):
     torch.manual_seed(0)
     config = Qwen3Config(**SHAPE | changes, num_hidden_layers=DEPTH)
     return save(Qwen3ForCausalLM(config), folder)
+
+
+def save_predictable_target(folder, **changes):
+    """It has four likely tokens, so a random draft's tree is often right.
+
+    Half of its layers have a window, and its vocabulary is wide enough for a shortlist.
+    """
+
+    def four_likely(tensors):
+        head = tensors["lm_head.weight"]
+        head[:4], head[4:] = 9 * torch.cat([head[:2], -head[:2]]), 0.1 * head[4:]
+        return tensors
+
+    torch.manual_seed(0)
+    window = dict(
+        sliding_window=20, layer_types=["sliding_attention", "full_attention"] * 2
+    )
+    config = MinistralConfig(**SHAPE | WIDE | window | changes, num_hidden_layers=DEPTH)
+    folder = save(MinistralForCausalLM(config), folder)
+    edit(folder, {"architectures": ["MistralForCausalLM"]})
+    rewrite(folder, four_likely)
+    return folder
 
 
 def save_draft(folder, model=DFlashDraftModel, **changes):

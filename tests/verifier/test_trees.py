@@ -7,8 +7,10 @@ from tests.support import DEVICE
 from tests.support.trees import random_trees
 from tests.verifier.cases import Sampling, kinds_of, random_seeds, settings_of
 from tests.verifier.harness import DRAFTS, LENGTH, VOCAB, TableModel, extend, p_value
-from vllm.v1.worker.gpu.spec_decode.burst.tree import paths, planner
-from vllm.v1.worker.gpu.spec_decode.burst.verify import Batch, Rule, verify
+from vllm.v1.spec_decode.burst.messages import NUM_BINS
+from vllm.v1.worker.gpu.spec_decode.burst.planning import grow
+from vllm.v1.worker.gpu.spec_decode.burst.tree import paths
+from vllm.v1.worker.gpu.spec_decode.burst.verify import Batch, Rule, Verdict, verify
 
 NODES, TRIALS = 6, 2500
 
@@ -18,9 +20,12 @@ def step(model, sampling, settings, trees, texts, sizes, slots):
     count, is_chain = len(slots), torch.zeros(TRIALS, dtype=torch.bool, device=DEVICE)
     logits, tokens = model.draft[texts[slots]].topk(VOCAB - 1)
     drafts, lengths = tokens.new_zeros(count, NODES - 1), sizes + 12
-    requests = planner.Requests(slots, is_chain, lengths, *settings[::4])
-    candidates = planner.Candidates(tokens, logits)
-    planner.plan(candidates, drafts.clone(), 0 * slots, requests, trees, drafts)
+    requests = grow.Requests(slots, is_chain, lengths, *settings[::4])
+    candidates = grow.Candidates(tokens, logits)
+    counts = torch.zeros(TRIALS, NUM_BINS, dtype=torch.int32, device=DEVICE)
+    stats = grow.PlanStats(slots + 1, counts, counts[0].long(), counts[:, 0].long())
+    found = drafts.clone()
+    grow.grow_trees(candidates, found, 0 * slots, requests, trees, drafts, stats)
 
     seen = texts[slots, None].repeat(1, NODES)
     for node in range(1, NODES):
@@ -30,14 +35,14 @@ def step(model, sampling, settings, trees, texts, sizes, slots):
     ids = torch.cat([drafts[:, :1], drafts], 1).flatten().int()
     positions = (lengths[slots] - 1).repeat_interleave(NODES)
     rows = paths.Rows(slots, *[starts[::NODES].clone()] * 2, positions, ids)
-    paths.spread(rows, is_chain, trees)
+    paths.assign_positions(rows, is_chain, trees)
     alone = Batch(starts, slots.repeat_interleave(NODES), ids, positions)
     scores, kinds = model.target[seen.flatten()], kinds_of([sampling], VOCAB)
     drawn = verify(scores, alone, settings, None, Rule(1), kinds).tokens[:, 0]
-    ending = paths.Ending(slots, 0 * sizes, seen, slots.clone(), slots.clone())
+    emission = paths.Emission(slots, 0 * sizes, seen, slots.clone(), slots.clone())
     found = paths.Paths(trees.depths.clone(), slots.int())
-    paths.follow(rows, drawn, trees, found, None, ending)
-    return ending.verdict
+    paths.find_accepted_paths(rows, drawn, trees, found, stats.lookup_masks, emission)
+    return Verdict(*emission[2:])
 
 
 @pytest.mark.parametrize(

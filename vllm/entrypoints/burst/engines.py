@@ -8,12 +8,10 @@ from typing import Any, cast
 
 from vllm import LLM
 from vllm.config import VllmConfig
+from vllm.config.burst.plan import find_plan
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.prompt_file import Prompt
-from vllm.plugins.burst import is_enabled
-from vllm.plugins.burst.config import BurstConfig, reason_for_stock
-from vllm.plugins.burst.defaults import our_options
 
 
 def speculation_of(arguments: EngineArgs) -> dict[str, Any]:
@@ -37,20 +35,10 @@ def with_speculation(arguments: EngineArgs, spec: dict[str, Any] | None) -> Engi
     return changed
 
 
-def why_stock(config: VllmConfig) -> str | None:
-    """Why this speculating engine is not ours, or None if it is."""
-    assert config.speculative_config is not None
-    if not is_enabled():
-        return "VLLM_BURST is off"
-    if not isinstance(config.speculative_config.speculator_config, BurstConfig):
-        return "vllm-burst does not have this drafter, or VLLM_PLUGINS leaves it out"
-    return reason_for_stock(config)
-
-
 def draft_depth(config: VllmConfig) -> int:
-    """The user's K. Under a budget the base's is the most drafts of a request."""
-    options = our_options(config)
-    return (options and options.draft_depth) or config.num_speculative_tokens
+    """Give the user's K, which under a budget is not the K that vLLM is told."""
+    plan = find_plan(config.speculative_config)
+    return plan.depth if plan else config.num_speculative_tokens
 
 
 @contextmanager

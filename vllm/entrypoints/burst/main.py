@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TextIO
 
 from vllm.entrypoints.burst import demo, doctor, evaluate
-from vllm.plugins.burst import BASE_VERSION, base_matches
+from vllm.plugins.burst import why_wrong_vllm
 
 COMMANDS = {"demo": demo, "doctor": doctor, "eval": evaluate}
 ENGINE_FLAGS = "It also takes the engine's flags: see `vllm serve --help`."
@@ -66,10 +66,8 @@ def main() -> None:
         add_arguments(options, command)
 
     args, unknown = parser.parse_known_args()
-    if not base_matches():
-        parser.exit(
-            1, f"vllm-burst: needs vLLM {BASE_VERSION}, not {version('vllm')}\n"
-        )
+    if reason := why_wrong_vllm():
+        parser.exit(1, f"vllm-burst: {reason}\n")
     if not args.verbose:
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")

@@ -11,13 +11,13 @@ from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
 
 from vllm import LLM, SamplingParams
+from vllm.config.burst.options import is_enabled
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, fetch_target
 from vllm.outputs import RequestOutput
-from vllm.plugins.burst import is_enabled
 from vllm.sampling_params import RequestOutputKind
-from vllm.v1.worker.gpu.spec_decode.burst.speculator import BlockSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.block import BlockSpeculator
 
 CONTEXT = 8192
 WARM_UP_TOKENS = 12

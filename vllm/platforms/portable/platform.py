@@ -20,6 +20,7 @@ class PortablePlatform(Platform):
     # Not CPU: vLLM's CPU branches call compiled ops that this wheel lacks.
     _enum = PlatformEnum.OOT
     device_name = device_type = "cpu"
+    is_portable = True  # The plugin is active on this platform and on CUDA.
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"  # There may be no C++ compiler.
@@ -36,7 +37,7 @@ class PortablePlatform(Platform):
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         parallel.disable_custom_all_reduce = True
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = "vllm.plugins.burst.portable.PortableWorker"
+            parallel.worker_cls = "vllm.platforms.portable.worker.PortableWorker"
 
     @classmethod
     def import_kernels(cls) -> None:

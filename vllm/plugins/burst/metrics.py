@@ -1,22 +1,23 @@
 """Adds our figures to /metrics.
 
-The base's statistics reach the front end as a closed type. Ours follow the K entries
-of one of its lists, where the base never looks: the tokens that the lookup found, and
-with `time_steps` the steps timed and the microseconds of each part.
+vLLM's own logger is wrapped, since a stat logger plugin turns statistics on for
+every engine.
 """
 
-from functools import wraps
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from vllm.plugins.burst.defaults import our_options
+from vllm.config.burst.plan import find_plan
 from vllm.v1.metrics.loggers import PrometheusStatLogger
-from vllm.v1.worker.gpu.spec_decode.burst.step_timer import PARTS
+from vllm.v1.metrics.stats import IterationStats, MultiModalCacheStats, SchedulerStats
+from vllm.v1.spec_decode.burst.messages import BurstSpecDecodingStats
 
 LABELS = ["model_name", "engine"]
 
 
 class Metrics:
-    def __init__(self, logger: Any, is_timed: bool):
+    def __init__(self, logger: PrometheusStatLogger, is_timed: bool):
         def counter(name: str, meaning: str, *labels: str) -> Any:
             return logger._counter_cls(
                 name=f"vllm:burst_{name}",
@@ -40,51 +41,46 @@ class Metrics:
             for source in ("draft", "lookup"):
                 self.accepted.labels(*labels, source).inc(0)
 
-    def record(self, stats: Any, iteration: Any, engine: int) -> None:
-        labels = self.engines[engine]
-        if stats is None:
+    def record(
+        self, step: SchedulerStats | None, iteration: IterationStats | None, engine: int
+    ) -> None:
+        labels, stats = self.engines[engine], step and step.spec_decoding_stats
+        if not isinstance(stats, BurstSpecDecodingStats):
             firsts = len(iteration.time_to_first_tokens_iter) if iteration else 0
             if iteration and iteration.num_generation_tokens > firsts:
                 self.budget.labels(*labels).set(0)
             return
-        looked_up, *times = stats.num_draft_tokens_per_pos[stats.num_spec_tokens :] or [
-            0
-        ]
-        looked_up = min(looked_up, stats.num_accepted_tokens)
+        looked_up = min(stats.num_lookup_tokens, stats.num_accepted_tokens)
         self.budget.labels(*labels).set(stats.num_verified_tokens / stats.num_drafts)
         self.accepted.labels(*labels, "lookup").inc(looked_up)
         self.accepted.labels(*labels, "draft").inc(
             stats.num_accepted_tokens - looked_up
         )
-        if times:
-            self.steps.labels(*labels).inc(times[0])
-            for part, microseconds in zip(PARTS, times[1:], strict=True):
-                self.seconds.labels(*labels, part).inc(microseconds / 1e6)
+        if stats.times:
+            self.steps.labels(*labels).inc(stats.times.num_steps)
+            for part, seconds in stats.times.seconds.items():
+                self.seconds.labels(*labels, part).inc(seconds)
 
 
-def install() -> None:
-    """A stat logger of our own would turn statistics on for every engine."""
-    build, record = PrometheusStatLogger.__init__, PrometheusStatLogger.record
+_metrics = WeakKeyDictionary[PrometheusStatLogger, Metrics]()
 
-    @wraps(build)
-    def build_and_add(logger: Any, *args: Any, **named: Any) -> None:
-        build(logger, *args, **named)
-        options = our_options(logger.vllm_config)
-        logger.burst = options and Metrics(logger, options.time_steps)
 
-    @wraps(record)
-    def record_both(
-        logger: Any,
-        scheduler_stats: Any,
-        iteration_stats: Any,
-        mm_cache_stats: Any = None,
-        engine_idx: int = 0,
-    ) -> None:
-        record(logger, scheduler_stats, iteration_stats, mm_cache_stats, engine_idx)
-        if logger.burst:
-            stats = scheduler_stats and scheduler_stats.spec_decoding_stats
-            logger.burst.record(stats, iteration_stats, engine_idx)
+def add_metrics(
+    init: Callable[..., None], logger: PrometheusStatLogger, *args: Any, **kwargs: Any
+) -> None:
+    init(logger, *args, **kwargs)
+    if plan := find_plan(logger.vllm_config.speculative_config):
+        _metrics[logger] = Metrics(logger, plan.options.time_steps)
 
-    if not hasattr(build, "__wrapped__"):  # Plugins may be loaded more than once.
-        PrometheusStatLogger.__init__ = build_and_add  # type: ignore[assignment, method-assign]
-        PrometheusStatLogger.record = record_both  # type: ignore[assignment, method-assign]
+
+def record_metrics(
+    record: Callable[..., None],
+    logger: PrometheusStatLogger,
+    scheduler_stats: SchedulerStats | None,
+    iteration_stats: IterationStats | None,
+    mm_cache_stats: MultiModalCacheStats | None = None,
+    engine_idx: int = 0,
+) -> None:
+    record(logger, scheduler_stats, iteration_stats, mm_cache_stats, engine_idx)
+    if ours := _metrics.get(logger):
+        ours.record(scheduler_stats, iteration_stats, engine_idx)

@@ -3,14 +3,14 @@
 These are stock's models, unchanged. They are built only when stock's speculator serves.
 """
 
-from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM
-from vllm.model_executor.models.qwen3_dflash2 import DFlash2Qwen3ForCausalLM
-from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
-from vllm.plugins.burst.config import (
+from vllm.config.burst.methods import (
     BurstDFlash2Config,
     BurstDFlashConfig,
     BurstDSparkConfig,
 )
+from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM
+from vllm.model_executor.models.qwen3_dflash2 import DFlash2Qwen3ForCausalLM
+from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 
 
 class StockDFlashModel(DFlashQwen3ForCausalLM):

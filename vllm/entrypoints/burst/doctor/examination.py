@@ -8,6 +8,9 @@ import torch
 
 from vllm import SamplingParams
 from vllm.config import VllmConfig
+from vllm.config.burst.methods import BurstConfig
+from vllm.config.burst.options import DRAFT_CHAINS
+from vllm.config.burst.plan import why_stock
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.acceptance import Acceptance
@@ -16,9 +19,7 @@ from vllm.entrypoints.burst.doctor.recording import Recorder, Text
 from vllm.entrypoints.burst.doctor.second_opinion import SecondOpinion, wiring_of
 from vllm.entrypoints.burst.prompt_file import Prompt
 from vllm.model_executor.drafters.description import WrongTarget
-from vllm.plugins.burst.config import BurstConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
-from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
 
 # These make the engine accept other drafts than those that are right.
 IGNORED = (
@@ -57,7 +58,7 @@ def examine(
         ) | DRAFT_ALONE
         config = engines.with_speculation(arguments, spec).create_engine_config()
     notes = []
-    if reason := engines.why_stock(config):
+    if reason := why_stock(config.speculative_config):
         notes.append(f"Stock vLLM serves this pair: {reason}.")
 
     print("Decoding in the engine...", file=sys.stderr)

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 
 from vllm.config import VllmConfig
+from vllm.config.burst.methods import BurstDFlashConfig
 from vllm.entrypoints.burst.acceptance import Acceptance
 from vllm.entrypoints.burst.doctor.diagnosis import FIXED, REFERENCE, is_useful
 from vllm.entrypoints.burst.doctor.recording import Recording
@@ -15,7 +16,6 @@ from vllm.entrypoints.burst.doctor.search import find_faults
 from vllm.entrypoints.burst.doctor.suspects import Suspect, Suspects
 from vllm.model_executor.drafters import checkpoint
 from vllm.model_executor.drafters.description import restore_dropped_keys
-from vllm.plugins.burst.config import BurstDFlashConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 

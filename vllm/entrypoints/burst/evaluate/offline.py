@@ -10,6 +10,8 @@ from itertools import islice
 from typing import Any, cast
 
 from vllm import SamplingParams
+from vllm.config.burst.options import SWITCH, is_enabled
+from vllm.config.burst.plan import why_stock
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.acceptance import Acceptance
@@ -24,7 +26,6 @@ from vllm.model_executor.drafters.shipped import (
     shipped_config,
 )
 from vllm.outputs import RequestOutput
-from vllm.plugins.burst import SWITCH, is_enabled
 
 
 def plan_engines(
@@ -69,7 +70,7 @@ class Engine:
         with switched(on):
             config = engines.with_speculation(arguments, spec).create_engine_config()
             if spec:
-                self.why_stock = engines.why_stock(config)
+                self.why_stock = why_stock(config.speculative_config)
                 name = STOCK if self.why_stock else OURS
                 spec = spec | {"num_speculative_tokens": engines.draft_depth(config)}
         self.setup = Setup(name, arguments.model, spec)

@@ -1,6 +1,6 @@
 """Paged attention in which a request's last rows are a tree, and see their ancestors.
 
-Rows that are no tree are causal. Requests with too many are left alone.
+Rows that are no tree are causal. A request with more than `max_rows` is left alone.
 """
 
 from itertools import pairwise
@@ -10,13 +10,12 @@ import torch
 
 from vllm.model_executor.kernels.burst.overlap import await_inputs, can_overlap
 from vllm.triton_utils import tl, triton
-from vllm.v1.attention.backends.burst.shares import (
+from vllm.v1.attention.backends.burst.split_kv import (
     END,
     FIRST_PART,
     SPAN,
     Geometry,
-    Shares,
-    share_out,
+    SplitKVSchedule,
 )
 
 LOG2_E = 1.4426950408889634
@@ -42,14 +41,15 @@ class Paged(NamedTuple):
     v_scale: torch.Tensor
 
 
-class Work(NamedTuple):
-    """What `share_out` gave for this step."""
+class Launch(NamedTuple):
+    """This step's schedule, and the most rows of a request that the kernel takes."""
 
     shape: Geometry
-    shares: Shares
-    most_rows: int
-    # A kernel that starts early reads the table before the last launch has ended.
-    is_settled: bool = True
+    splits: SplitKVSchedule
+    max_rows: int
+    # A kernel that starts early reads the schedule while the launch before it runs,
+    # so the first layer, which follows the schedule's own kernel, may not.
+    may_start_early: bool = True
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def _factor(ptr: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _join(
-    shares: Shares,
+    splits: SplitKVSchedule,
     first: tl.tensor,
     step: tl.tensor,
     spans: tl.tensor,
@@ -70,18 +70,18 @@ def _join(
     QUERIES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """Always in the same order, so the result does not depend on which came last."""
+    """Join the spans in a fixed order, so it does not matter which ends last."""
     top, mass = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, LANES], tl.float32)
     for span in range(spans):
         at = (first + span * step) * QUERIES + tl.arange(0, QUERIES)
-        theirs = tl.load(shares.masses + at, real, 0.0, cache_modifier=".cg")
-        places = shares.parts + at[:, None] * LANES + tl.arange(0, LANES)[None, :]
+        theirs = tl.load(splits.masses + at, real, 0.0, cache_modifier=".cg")
+        places = splits.parts + at[:, None] * LANES + tl.arange(0, LANES)[None, :]
         part = tl.load(places, real[:, None], 0.0, cache_modifier=".cg")
         new_top = tl.maximum(top, theirs)
-        weight, fading = tl.exp2(theirs - new_top), tl.exp2(top - new_top)
-        total = total * fading[:, None] + part * weight[:, None]
-        mass, top = mass * fading + weight, new_top
+        weight, rescale = tl.exp2(theirs - new_top), tl.exp2(top - new_top)
+        total = total * rescale[:, None] + part * weight[:, None]
+        mass, top = mass * rescale + weight, new_top
     return total / mass[:, None]
 
 
@@ -95,7 +95,7 @@ def _tree_attention_kernel(
     entry_stride: tl.tensor,
     table_stride: tl.tensor,
     trees: Trees,
-    shares: Shares,
+    splits: SplitKVSchedule,
     out_ptr: tl.tensor,  # out [tokens, heads, DIM]
     out_stride: tl.tensor,
     scale: tl.tensor,  # for powers of two
@@ -111,12 +111,12 @@ def _tree_attention_kernel(
     KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    ends = tl.load(shares.table + END * REQUESTS + tl.arange(0, REQUESTS))
+    ends = tl.load(splits.table + END * REQUESTS + tl.arange(0, REQUESTS))
     request = tl.sum((ends <= tl.program_id(0)).to(tl.int32))
     if request == REQUESTS:
         await_inputs(OVERLAP)
         return
-    own = shares.table + request
+    own = splits.table + request
     index = tl.program_id(0) - tl.load(own + END * REQUESTS - 1, request > 0, 0)
     span, part = tl.load(own + SPAN * REQUESTS), tl.load(own + FIRST_PART * REQUESTS)
     start = tl.load(paged.query_starts + request)
@@ -169,10 +169,10 @@ def _tree_attention_kernel(
                 visible &= depth[:, None] - theirs[None, :] < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        mass, top = mass * fading + tl.sum(weights, 1), new_top
+        weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mass, top = mass * rescale + tl.sum(weights, 1), new_top
         total = tl.dot(
-            weights.to(dtype), v, total * fading[:, None], input_precision="ieee"
+            weights.to(dtype), v, total * rescale[:, None], input_precision="ieee"
         )
 
     mass = tl.maximum(mass, 1e-30)
@@ -182,20 +182,20 @@ def _tree_attention_kernel(
         tl.store(places, total, wanted)
         return
     at = (part + index) * QUERIES + tl.arange(0, QUERIES)
-    tl.store(shares.masses + at, top + tl.log2(mass), real)
+    tl.store(splits.masses + at, top + tl.log2(mass), real)
     tl.store(
-        shares.parts + at[:, None] * LANES + channel[None, :], total, real[:, None]
+        splits.parts + at[:, None] * LANES + channel[None, :], total, real[:, None]
     )
     tl.debug_barrier()
     part += index % (tiles * KV_HEADS)
-    if tl.atomic_add(shares.finished + part, 1) == spans - 1:
-        tl.store(shares.finished + part, 0)
-        joined = _join(shares, part, tiles * KV_HEADS, spans, real, QUERIES, LANES)
+    if tl.atomic_add(splits.finished + part, 1) == spans - 1:
+        tl.store(splits.finished + part, 0)
+        joined = _join(splits, part, tiles * KV_HEADS, spans, real, QUERIES, LANES)
         tl.store(places, joined, wanted)
 
 
 def choose_tiling(shape: Geometry, itemsize: int) -> dict[str, int]:
-    """Measured on an H200. The page table's loads take up two of the stages."""
+    """These were tuned on an H200. The page table's loads take two of the stages."""
     tile_bytes = 32 << 10 if shape.memory > 200 << 10 else 16 << 10
     keys = tile_bytes // (2 * shape.lanes * itemsize)
     return {"KEYS": min(max(keys, 16), 64), "num_stages": 5 if keys >= 16 else 2}
@@ -208,19 +208,15 @@ def tree_attention_triton(
     scale: float,
     window: int | None,
     out: torch.Tensor,
-    work: Work | None = None,
+    launch: Launch,
 ) -> None:
     requests, nodes = len(paged.query_starts) - 1, trees.depths.shape[1]
-    tokens, heads, dim = query.shape
+    tokens, _, dim = query.shape
     assert query.stride()[1:] == out.stride()[1:] == (dim, 1)
     overlap = {"OVERLAP": can_overlap(out.device)}
-    if overlap["OVERLAP"] and work and work.is_settled:
+    if overlap["OVERLAP"] and launch.may_start_early:
         overlap["launch_pdl"] = True
-    if work is None:
-        shape = Geometry.of(heads, paged.cache.shape[1], dim, out.itemsize, out.device)
-        work = Work(shape, Shares.allocate(shape, requests, out.device), nodes)
-        share_out(paged.query_starts, paged.seq_lens, nodes, shape, work.shares.table)
-    shape = work.shape
+    shape = launch.shape
     tiles = tokens * shape.group // shape.queries + requests
     _tree_attention_kernel[(tiles * shape.kv_heads + shape.programs,)](
         query,
@@ -229,13 +225,13 @@ def tree_attention_triton(
         *paged.cache.stride()[:3],
         paged.table.stride(0),
         trees,
-        work.shares,
+        launch.splits,
         out,
         out.stride(0),
         scale * LOG2_E,
         WINDOW=window,
         NODES=nodes,
-        REQUESTS=work.shares.table.shape[1],
+        REQUESTS=launch.splits.table.shape[1],
         KV_HEADS=shape.kv_heads,
         GROUP=shape.group,
         PAGE=paged.cache.shape[2],
@@ -254,7 +250,7 @@ def tree_attention_reference(
     scale: float,
     window: int | None,
     out: torch.Tensor,
-    work: Work | None = None,
+    launch: Launch,
 ) -> None:
     def widened(x: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
         return (x.float() * factor if x.itemsize == 1 else x.float()).transpose(0, 1)
@@ -262,7 +258,7 @@ def tree_attention_reference(
     page, starts = paged.cache.shape[2], paged.query_starts.tolist()
     for request, (start, end) in enumerate(pairwise(starts)):
         count, slot = end - start, int(trees.slots[request])
-        if not 0 < count <= (work.most_rows if work else trees.depths.shape[1]):
+        if not 0 < count <= launch.max_rows:
             continue
         root = int(paged.seq_lens[request]) - count
         keys = torch.arange(
@@ -297,11 +293,8 @@ def tree_attention(
     scale: float,
     window: int | None,
     out: torch.Tensor,
-    work: Work | None = None,
+    launch: Launch,
 ) -> None:
-    """A `window` counts a node's own position, which goes by its depth.
-
-    Without `work`, too many rows are more than a tree has.
-    """
+    """A `window` counts a node's own position, which goes by its depth."""
     run = tree_attention_triton if query.is_cuda else tree_attention_reference
-    run(query, paged, trees, scale, window, out, work)
+    run(query, paged, trees, scale, window, out, launch)

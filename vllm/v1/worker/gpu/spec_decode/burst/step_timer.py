@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from vllm.logger import init_logger
+from vllm.v1.spec_decode.burst.messages import StepTimes
 
 PARTS = "target", "verify", "draft"
-SECONDS_A_LINE = 10.0
+LOG_INTERVAL = 10.0  # In seconds, as for vLLM's own statistics.
 
 logger = init_logger(__name__)
 
@@ -33,13 +34,11 @@ class StepTimer:
         self.on_gpu = device.type == "cuda"
         self.marks: list[Any] = []
         self.pending: deque[list[Any]] = deque()
-        self.steps, self.milliseconds = 0, dict.fromkeys(PARTS, 0.0)
-        self.logged = time.monotonic(), self.steps, dict(self.milliseconds)
+        self.unlogged, self.logged_at = StepTimes(), time.monotonic()
 
     def begin(self, part: str | None) -> None:
-        """Each of PARTS in turn, then None. A step that skips one is not counted."""
+        """Mark each of PARTS in turn, then None. A step that skips one is dropped."""
         if part == PARTS[0]:
-            self._collect()
             self.marks = []
         if (*PARTS, None).index(part) != len(self.marks):
             return
@@ -49,18 +48,22 @@ class StepTimer:
         if part is None:
             self.pending.append(self.marks)
 
-    def _collect(self) -> None:
+    def take_times(self) -> StepTimes:
+        """Give the steps that the device has finished since the last call."""
+        times = StepTimes()
         while self.pending and self.pending[0][-1].query():
             spans = pairwise(self.pending.popleft())
-            for part, (start, end) in zip(PARTS, spans, strict=True):
-                self.milliseconds[part] += start.elapsed_time(end)
-            self.steps += 1
-        when, steps, before = self.logged
-        if self.steps > steps and time.monotonic() - when >= SECONDS_A_LINE:
-            count = self.steps - steps
+            seconds = (start.elapsed_time(end) / 1e3 for start, end in spans)
+            times.add(StepTimes(1, dict(zip(PARTS, seconds, strict=True))))
+        self.unlogged.add(times)
+        num_steps = self.unlogged.num_steps
+        if num_steps and time.monotonic() - self.logged_at >= LOG_INTERVAL:
             means = (
-                f"{part} {(total - before[part]) / count:.3f} ms"
-                for part, total in self.milliseconds.items()
+                f"{part} {1e3 * seconds / num_steps:.3f} ms"
+                for part, seconds in self.unlogged.seconds.items()
             )
-            logger.info("Mean of %d speculative steps: %s.", count, ", ".join(means))
-            self.logged = time.monotonic(), self.steps, dict(self.milliseconds)
+            logger.info(
+                "Mean of %d speculative steps: %s.", num_steps, ", ".join(means)
+            )
+            self.unlogged, self.logged_at = StepTimes(), time.monotonic()
+        return times

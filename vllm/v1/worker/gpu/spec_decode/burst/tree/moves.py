@@ -55,7 +55,7 @@ def _move_kernel(
 
 
 class Movable:
-    """Tensors of one shape, strides and dtype: [pages, heads, page size, size]."""
+    """Holds tensors of one layout and dtype: [pages, heads, page size, size]."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]):
         first = tensors[0]

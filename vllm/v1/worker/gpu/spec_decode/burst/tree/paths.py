@@ -6,7 +6,7 @@ import torch
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.tree import Trees
-from vllm.v1.worker.gpu.spec_decode.burst.verify import Verdict
+from vllm.v1.worker.gpu.input_batch import InputBatch
 
 
 class Rows(NamedTuple):
@@ -22,8 +22,8 @@ class Paths(NamedTuple):
     lengths: torch.Tensor  # [requests] with the root. 0 for a request with a chain
 
 
-class Ending(NamedTuple):
-    """With this, the path is the step's result, and no verifier need see it."""
+class Emission(NamedTuple):
+    """Where the accepted paths are written as the step's result."""
 
     seq_lens: torch.Tensor  # [requests]
     prefill_lens: torch.Tensor  # [slots]
@@ -32,13 +32,16 @@ class Ending(NamedTuple):
     num_sampled: torch.Tensor
     num_rejected: torch.Tensor
 
-    @property
-    def verdict(self) -> Verdict:
-        return Verdict(self.tokens, self.num_sampled, self.num_rejected)
+
+def may_have_trees(batch: InputBatch) -> bool:
+    """Only a prefill with no drafts beside it, outside our graphs, is left to vLLM."""
+    return bool(
+        batch.num_draft_tokens or batch.decode_graph_eligible or not batch.has_prefill
+    )
 
 
 @triton.jit
-def _spread_kernel(
+def _assign_positions_kernel(
     rows: Rows,
     is_chain_ptr: tl.tensor,  # [slots]
     trees: Trees,
@@ -61,14 +64,14 @@ def _spread_kernel(
 
 
 @triton.jit
-def _follow_kernel(
+def _find_accepted_paths_kernel(
     rows: Rows,
     drawn_ptr: tl.tensor,  # [logits] the target's token after each
     drawn_stride: tl.tensor,
     trees: Trees,
     paths: Paths,
-    credits_ptr: tl.tensor,  # [slots] the ledger's, or None
-    ending: Ending,  # or None
+    masks_ptr: tl.tensor,  # in and out [slots] the lookup masks of `DraftStats`
+    emission: Emission,  # or None
     NODES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -86,63 +89,63 @@ def _follow_kernel(
     depths = tl.load(trees.depths + at, exists, 0)
     length = tl.max(tl.where(accepted, depths, 0)) + 1
     root = tl.load(rows.positions + start)
-    if credits_ptr is not None:
-        bits = tl.load(credits_ptr + slot, is_tree, 0) >> node.to(tl.int64) & 1
-        credits = tl.sum(tl.where(accepted, bits << depths.to(tl.int64), 0))
-        credits |= tl.sum((accepted & (depths == 1) & (node > 1)).to(tl.int64))
+    bits = tl.load(masks_ptr + slot, is_tree, 0) >> node.to(tl.int64) & 1
+    masks = tl.sum(tl.where(accepted, bits << depths.to(tl.int64), 0))
+    masks |= tl.sum((accepted & (depths == 1) & (node > 1)).to(tl.int64))
     tl.debug_barrier()
-    if credits_ptr is not None:
-        tl.store(credits_ptr + slot, credits, is_tree)
+    tl.store(masks_ptr + slot, masks, is_tree)
     tl.store(paths.lengths + request, tl.where(is_tree, length, 0))
     tl.store(paths.nodes + request * NODES + depths, node, accepted)
     tl.store(rows.positions + start + node, root + node, exists)
-    if ending is None:
+    if emission is None:
         tl.store(rows.input_ids + start + depths, tokens, accepted)
         tl.store(rows.input_ids + start + node, -1, exists & (node >= length))
     else:
-        prefill_len = tl.load(ending.prefill_lens + tl.load(rows.slots + request))
-        emits = tl.load(ending.seq_lens + request) >= prefill_len
-        length, out = tl.where(emits, length, 0), ending.tokens + request * NODES
+        prefill_len = tl.load(emission.prefill_lens + tl.load(rows.slots + request))
+        emits = tl.load(emission.seq_lens + request) >= prefill_len
+        length, out = tl.where(emits, length, 0), emission.tokens + request * NODES
         given = emits & (accepted | (node == 0))
         drawn = tl.load(drawn_ptr + (first + node) * drawn_stride, given)
         tl.store(out + depths, drawn, given)
         tl.store(out + node, -1, (node >= length) & (node < NODES))
-        tl.store(ending.num_sampled + request, length)
-        tl.store(ending.num_rejected + request, tl.where(emits, scored - length, 0))
+        tl.store(emission.num_sampled + request, length)
+        tl.store(emission.num_rejected + request, tl.where(emits, scored - length, 0))
 
 
 def _sizes(trees: Trees) -> tuple[int, int]:
     return trees.depths.shape[1], triton.next_power_of_2(trees.depths.shape[1])
 
 
-def spread_triton(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
-    _spread_kernel[(len(rows.slots),)](
+def assign_positions_triton(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
+    _assign_positions_kernel[(len(rows.slots),)](
         rows, is_chain, trees, *_sizes(trees), num_warps=1
     )
 
 
-def follow_triton(
+def find_accepted_paths_triton(
     rows: Rows,
     drawn: torch.Tensor,
     trees: Trees,
     paths: Paths,
-    credits: torch.Tensor | None = None,
-    ending: Ending | None = None,
+    masks: torch.Tensor,
+    emission: Emission | None = None,
 ) -> None:
-    _follow_kernel[(len(rows.slots),)](
+    _find_accepted_paths_kernel[(len(rows.slots),)](
         rows,
         drawn,
         drawn.stride(0),
         trees,
         paths,
-        credits,
-        ending,
+        masks,
+        emission,
         *_sizes(trees),
         num_warps=1,
     )
 
 
-def spread_reference(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
+def assign_positions_reference(
+    rows: Rows, is_chain: torch.Tensor, trees: Trees
+) -> None:
     for request, slot in enumerate(rows.slots.tolist()):
         start, end = rows.query_starts[request : request + 2].tolist()
         scored = int(rows.logit_starts[request + 1] - rows.logit_starts[request])
@@ -155,13 +158,13 @@ def spread_reference(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
             )
 
 
-def follow_reference(
+def find_accepted_paths_reference(
     rows: Rows,
     drawn: torch.Tensor,
     trees: Trees,
     paths: Paths,
-    credits: torch.Tensor | None = None,
-    ending: Ending | None = None,
+    masks: torch.Tensor,
+    emission: Emission | None = None,
 ) -> None:
     for request, slot in enumerate(trees.slots[: len(rows.slots)].tolist()):
         start, end = rows.query_starts[request : request + 2].tolist()
@@ -175,39 +178,42 @@ def follow_reference(
             paths.nodes[request, : len(path)] = torch.tensor(path)
             paths.lengths[request], root = len(path), int(rows.positions[start])
             rows.positions[start:end] = torch.arange(root, root + end - start)
-            if credits is not None:
-                bits = int(credits[slot])
-                credits[slot] = sum((bits >> n & 1) << i for i, n in enumerate(path))
-                credits[slot] |= len(path) > 1 and path[1] > 1
-            if ending is None:
+            bits = int(masks[slot])
+            masks[slot] = sum((bits >> n & 1) << i for i, n in enumerate(path))
+            masks[slot] |= len(path) > 1 and path[1] > 1
+            if emission is None:
                 rows.input_ids[start:end] = -1
                 chain = torch.tensor([tokens[node] for node in path])
                 rows.input_ids[start : start + len(path)] = chain
-        if ending:
-            emits = ending.seq_lens[request] >= ending.prefill_lens[rows.slots[request]]
+        if emission:
+            emits = (
+                emission.seq_lens[request] >= emission.prefill_lens[rows.slots[request]]
+            )
             given = [wanted[node] for node in path if emits]
-            ending.tokens[request] = -1
-            ending.tokens[request, : len(given)] = torch.tensor(given)
-            ending.num_sampled[request] = len(given)
-            ending.num_rejected[request] = len(given) and last - first - len(given)
+            emission.tokens[request] = -1
+            emission.tokens[request, : len(given)] = torch.tensor(given)
+            emission.num_sampled[request] = len(given)
+            emission.num_rejected[request] = len(given) and last - first - len(given)
 
 
-def spread(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
-    """Marks the requests whose rows are a tree, and gives those positions by depth."""
-    (spread_triton if is_chain.is_cuda else spread_reference)(rows, is_chain, trees)
+def assign_positions(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
+    """Mark the requests whose rows are a tree, and give those positions by depth."""
+    (assign_positions_triton if is_chain.is_cuda else assign_positions_reference)(
+        rows, is_chain, trees
+    )
 
 
-def follow(
+def find_accepted_paths(
     rows: Rows,
     drawn: torch.Tensor,
     trees: Trees,
     paths: Paths,
-    credits: torch.Tensor | None = None,
-    ending: Ending | None = None,
+    masks: torch.Tensor,
+    emission: Emission | None = None,
 ) -> None:
-    """Finds each accepted path, and leaves it as the request's drafts, ended by -1.
+    """Find each accepted path, and leave it as the request's drafts, ended by -1.
 
-    With an `ending`, that is filled instead, and the drafts of a chain are rejected.
+    With an `emission`, that is filled instead, and the drafts of a chain are rejected.
     """
-    run = follow_triton if drawn.is_cuda else follow_reference
-    run(rows, drawn, trees, paths, credits, ending)
+    run = find_accepted_paths_triton if drawn.is_cuda else find_accepted_paths_reference
+    run(rows, drawn, trees, paths, masks, emission)

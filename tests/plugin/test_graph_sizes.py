@@ -1,0 +1,119 @@
+"""The CUDA graphs that steps with trees get, from the base's own sizes and dispatch."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from tests.support import DEVICE
+from tests.support.engines import dflash
+from vllm.config import CUDAGraphMode
+from vllm.config.burst.plan import get_plan
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.v1.spec_decode.burst.step_sizes import StepSizes
+from vllm.v1.worker.gpu import cudagraph_utils
+from vllm.v1.worker.gpu.spec_decode.burst import graphs
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import MAX_PREFILL_ROWS
+
+FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
+
+
+@pytest.fixture
+def build(target, draft, monkeypatch):
+    monkeypatch.setattr(cudagraph_utils, "get_pp_group", Mock())
+    monkeypatch.setattr(type(current_platform), "get_global_graph_pool", Mock())
+    monkeypatch.setattr(
+        type(current_platform), "support_static_graph_mode", lambda _: True
+    )
+
+    def build(max_num_seqs=128, **compilation):
+        spec = dflash(draft, 7, speculator_options={"verify_budget": "auto"})
+        config = EngineArgs(
+            target,
+            speculative_config=spec,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=8192,
+            compilation_config=compilation,
+        ).create_engine_config()
+        mode = CUDAGraphMode.FULL_AND_PIECEWISE
+        config.compilation_config.cudagraph_mode = mode
+        widths = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+        manager = cudagraph_utils.CudaGraphManager(config, DEVICE, mode, widths)
+        plan = get_plan(config.speculative_config)
+        graphs.add_step_sizes(
+            manager, sizes := StepSizes.of(plan, True), plan.max_num_reqs
+        )
+        manager._graphs_captured = True
+        return SimpleNamespace(config=config, manager=manager, sizes=sizes)
+
+    return build
+
+
+def test_every_choice_has_a_graph_of_its_size(build):
+    engine = build()
+    for requests in range(1, 129):
+        _, rows, widths, _ = engine.sizes.choices(requests)
+        for total, width in zip(rows[1:].tolist(), widths[1:].tolist(), strict=True):
+            graph = engine.manager.dispatch(requests, total, None, 0, width + 1)
+            assert graph.cg_mode == FULL
+            assert graph.num_tokens == total or total == requests * 63
+    assert total == 1024
+
+
+@pytest.mark.parametrize("prefill", [30, 200, 1000])
+def test_a_short_prefill_shares_a_graph_with_no_padding(build, prefill):
+    engine = build()
+    *exact, most = engine.sizes.rows_beside(prefill, 16).tolist()
+    assert len(exact) >= 3 and min(exact) > 16 and max(exact) < most
+    for rows in exact:
+        graph = engine.manager.dispatch(17, prefill + rows, None, 0, max(prefill, 63))
+        assert (graph.cg_mode, graph.num_tokens) == (FULL, prefill + rows)
+
+
+def test_other_steps_find_only_graphs_that_are_captured(build):
+    manager = build().manager
+    pieces = manager._capture_descs[PIECEWISE]
+    assert len(pieces) < 18
+    for rows in range(1, 513):
+        graph = manager.dispatch(1, rows, None, 0, None)
+        assert graph in pieces and rows <= graph.num_tokens < rows + 64
+    long = MAX_PREFILL_ROWS + 1
+    assert manager.dispatch(1, long, None, 0, long).cg_mode == CUDAGraphMode.NONE
+
+
+@pytest.mark.parametrize(
+    "compilation",
+    [
+        dict(
+            max_prefill_cudagraph_capture_tokens=8192,
+            max_decode_cudagraph_capture_requests=1024,
+        ),
+        dict(cudagraph_capture_sizes=[8, 40, 1000, 2000, 4096]),
+    ],
+    ids=["a B200's sizes", "a user's sizes"],
+)
+def test_large_graphs_pad_little_more_than_stocks(build, compilation):
+    engine = build(1024, **compilation)
+    sizes = engine.config.compilation_config.prefill_cudagraph_capture_token_sizes
+    for rows in range(1, sizes[-1] + 1):
+        stock = next(size for size in sizes if size >= rows)
+        ours = engine.manager.dispatch(1, rows, None, 0, None).num_tokens
+        assert stock <= ours < min(2 * stock, stock + 128)
+    for rows in range(1025, sizes[-1] + 1):
+        graph = engine.manager.dispatch(512, rows, None, 0, 63)
+        assert graph.cg_mode == FULL and graph.num_tokens < 1.25 * rows
+
+
+@pytest.mark.parametrize(
+    ("sizes", "most"),
+    [
+        ({}, 2048),
+        ({"max_cudagraph_capture_size": 256}, 256),
+        ({"cudagraph_capture_sizes": [8, 40]}, 40),
+    ],
+)
+def test_the_users_sizes_are_kept(build, sizes, most):
+    engine = build(**sizes)
+    largest = engine.manager._capture_descs[FULL][0].num_tokens
+    assert largest == graphs.max_tree_rows(engine.config) == most

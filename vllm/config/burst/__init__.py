@@ -1,0 +1,1 @@
+"""What users ask for, and the plan that says what an engine gets."""

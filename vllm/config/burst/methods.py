@@ -1,0 +1,169 @@
+"""Our `SpeculatorConfig` for each method. It names our speculator, or else stock's."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from vllm.config.burst.options import is_enabled
+from vllm.config.burst.plan import find_plan
+from vllm.logger import init_logger
+from vllm.model_executor.drafters.description import (
+    DSPARK_ARCHITECTURE,
+    DraftDescription,
+    UnsupportedDraft,
+    restore_dropped_keys,
+    trained_block_size,
+)
+from vllm.model_executor.layers.burst import measured
+from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.config import (
+    MultiModuleMTPSpeculatorConfig,
+)
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig, SpeculativeConfig
+
+logger = init_logger(__name__)
+
+PACKAGE = "vllm.v1.worker.gpu.spec_decode.burst.drafting"
+# Up to this `max_model_len`, the lookup has vLLM keep all tokens on the GPU, which
+# takes 128 MiB for 1,024 requests. It reads longer texts from host memory.
+MAX_DENSE_HISTORY = 32_768
+
+
+class BurstConfig(SpeculatorConfig):
+    """A subclass lists this first, and last the stock config that it extends."""
+
+    label: ClassVar[str]
+    own_speculator: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        inherited = (getattr(base, "supported_options", ()) for base in cls.__bases__)
+        cls.supported_options = frozenset({"speculator_options"}).union(*inherited)
+
+    @classmethod
+    def describe(cls, spec: "SpeculativeConfig") -> DraftDescription | None:
+        """Return None where the draft's layers are vLLM's, which also loads them."""
+        return None
+
+    def choose_depth(self) -> int:
+        return self.num_speculative_tokens
+
+    @property
+    def speculator_class(self) -> str | None:  # type: ignore[override]
+        if find_plan(self.spec_config):
+            return f"{PACKAGE}.{self.own_speculator}"
+        return super().speculator_class
+
+    @property
+    def prefer_dense_token_history(self) -> bool:  # type: ignore[override]
+        plan, target = find_plan(self.spec_config), self.spec_config.target_model_config
+        is_short = target.max_model_len <= MAX_DENSE_HISTORY
+        return bool(plan and plan.options.context_lookup and is_short)
+
+    def pcp_unsupported_reason(self, parallel_config: "ParallelConfig") -> str | None:
+        """Stock serves these engines, and its answer depends on the exact class."""
+        stock = type(self).__bases__[-1](self.spec_config)
+        return stock.pcp_unsupported_reason(parallel_config)
+
+    def hash_factors(self) -> list[object]:
+        """MTP's layers and the target are compiled with the kernels chosen here."""
+        if (plan := find_plan(self.spec_config)) is None:
+            return super().hash_factors()
+        options = plan.options
+        linear: object = options.small_batch_linear and options.linear_crossover
+        if options.small_batch_linear == "auto":
+            linear = linear, sorted(measured.winning_shapes(measured.LINEAR).items())
+        ours = [self.speculator_class, options.draft_weights, linear]
+        return [*super().hash_factors(), *ours]
+
+
+class BurstDFlashConfig(BurstConfig, DFlashSpeculatorConfig):  # type: ignore[misc]
+    label = "DFlash"
+    own_speculator = "block.BlockSpeculator"
+
+    @classmethod
+    def describe(cls, spec: "SpeculativeConfig") -> DraftDescription | None:
+        return DraftDescription.parse(spec.draft_model_config.hf_config)
+
+    @classmethod
+    def apply_options(cls, spec: "SpeculativeConfig") -> None:
+        """Refuse a draft that does not fit its target before any weight is read."""
+        super().apply_options(spec)
+        if not is_enabled():
+            return
+        restore_dropped_keys(spec.draft_model_config)
+        try:
+            draft = cls.describe(spec)
+        except UnsupportedDraft:
+            return
+        if draft is not None:
+            target = spec.target_model_config
+            draft.check_fits(
+                target.get_hidden_size(),
+                target.get_total_num_hidden_layers(),
+                target.get_vocab_size(),
+            )
+
+    @property
+    def num_query_tokens(self) -> int:
+        plan = find_plan(self.spec_config)
+        beyond_depth = self.num_speculative_tokens - plan.depth if plan else 0
+        return super().num_query_tokens - beyond_depth
+
+    def choose_depth(self) -> int:
+        """Attention within a block is two-way, so a longer one spoils every row."""
+        spec, asked = self.spec_config, self.num_speculative_tokens
+        block_size = trained_block_size(spec.draft_model_config) or 0
+        trained = block_size if self.sample_from_anchor else block_size - 1
+        # Synthetic verification has a rate for each of the K positions.
+        if spec.rejection_sample_method == "synthetic" or not 0 < trained < asked:
+            return asked
+        logger.warning(
+            "Lowering num_speculative_tokens from %d to %d, the most that the "
+            "draft was trained for (its block_size is %d).",
+            asked,
+            trained,
+            block_size,
+        )
+        return trained
+
+
+class BurstDFlash2Config(BurstDFlashConfig, DFlash2SpeculatorConfig):  # type: ignore[misc]
+    label = "DFlash2"
+    own_speculator = "path.PathSpeculator"
+
+
+class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ignore[misc]
+    label = "DSpark"
+
+    @property
+    def own_speculator(self) -> str:  # type: ignore[override]
+        if self.describe(self.spec_config) is None:
+            return "embedded_dspark.EmbeddedDSparkSpeculator"
+        return BurstDFlash2Config.own_speculator
+
+    @classmethod
+    def describe(cls, spec: "SpeculativeConfig") -> DraftDescription | None:
+        architecture = spec.draft_model_config.architecture
+        if architecture == DSPARK_ARCHITECTURE:
+            return super().describe(spec)
+        if architecture != "DSparkDraftModel":  # This one is inside DeepSeek-V4.
+            raise UnsupportedDraft(architecture)
+        return None
+
+
+class BurstMTPConfig(BurstConfig, MTPSpeculatorConfig):  # type: ignore[misc]
+    label = "MTP"
+    own_speculator = "mtp.BurstMTPSpeculator"
+
+    @classmethod
+    def specialize(cls, spec: "SpeculativeConfig") -> type[SpeculatorConfig]:
+        return BurstMultiModuleMTPConfig if spec.use_multi_module_mtp() else cls
+
+
+class BurstMultiModuleMTPConfig(BurstMTPConfig, MultiModuleMTPSpeculatorConfig):  # type: ignore[misc]
+    own_speculator = "mtp.BurstMultiModuleMTPSpeculator"

@@ -1,0 +1,71 @@
+"""The plan: what an engine gets, and why not more. resolve.py makes it, once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vllm.config.burst.options import Options
+
+if TYPE_CHECKING:
+    from vllm.config import SpeculativeConfig
+
+# The speculative config carries the result to every process under this name. It is
+# an `EnginePlan`, or else a string that says why stock vLLM serves the engine.
+RESULT = "burst_plan"
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    options: Options
+    # The user's `num_speculative_tokens`: the positions that the drafter predicts.
+    depth: int
+    # The most drafts that one request can have verified. vLLM is told this as its K.
+    max_drafts: int
+    # The most requests and tokens that the scheduler puts in one step.
+    max_num_reqs: int
+    max_num_tokens: int
+    # By the name of an option: why it is off, or lower than the user asked.
+    causes: Mapping[str, str]
+
+    @property
+    def has_auto_budget(self) -> bool:
+        return self.options.verify_budget == "auto"
+
+    def set_vllm_k(self, spec: "SpeculativeConfig", num_drafts: int) -> None:
+        """vLLM has one K, by which it sizes the verification of a request."""
+        spec.num_speculative_tokens = num_drafts
+        if self.has_auto_budget:
+            # A schedule tells vLLM that K varies, so it does not pad requests to K.
+            spec.num_speculative_tokens_per_batch_size = [(1, 1, num_drafts)]
+
+    def describe(self, max_drafts: int, why_chains: str | None) -> list[str]:
+        """Give the log's lines. The runner adds what it found in the target."""
+        budget = f"{max_drafts} drafts a request"
+        states = {
+            "context_lookup": "on" if self.options.context_lookup else "off",
+            "token_trees": "off" if why_chains else "on",
+            "verify_budget": f"auto, 0 to {budget}" if self.has_auto_budget else budget,
+        }
+        causes = {**self.causes, "token_trees": why_chains}
+        return [
+            f"{name}: {state}" + (f", since {causes[name]}" if causes.get(name) else "")
+            for name, state in states.items()
+        ]
+
+
+def find_plan(spec: "SpeculativeConfig | None") -> EnginePlan | None:
+    """Return None if the engine does not speculate, or stock vLLM serves it."""
+    result = getattr(spec, RESULT, None)
+    return result if isinstance(result, EnginePlan) else None
+
+
+def get_plan(spec: "SpeculativeConfig | None") -> EnginePlan:
+    plan = find_plan(spec)
+    assert plan is not None, "Stock vLLM serves this engine."
+    return plan
+
+
+def why_stock(spec: "SpeculativeConfig | None") -> str | None:
+    """Say why stock vLLM serves this speculating engine, or None if we do."""
+    result = getattr(spec, RESULT, "the plugin is inactive, or VLLM_PLUGINS omits it")
+    return result if isinstance(result, str) else None

@@ -1,0 +1,288 @@
+"""Decides what an engine gets, before vLLM sizes anything by its config.
+
+Each check returns the first cause that applies, in words that follow "since".
+"""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, fields, replace
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from vllm import envs
+from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.config.burst.methods import BurstConfig
+from vllm.config.burst.options import MAX_DRAFTS, SWITCH, Options, is_enabled
+from vllm.config.burst.plan import RESULT, EnginePlan
+from vllm.model_executor.drafters.description import UnsupportedDraft
+from vllm.platforms import current_platform
+from vllm.v1.spec_decode.burst.step_sizes import GRAPH_ROWS
+
+# The fields of the speculative config that our code serves as stock's does, or that
+# have no effect on our methods. An engine that sets any other runs on stock.
+HONOURED_FIELDS = frozenset(
+    """
+    attention_backend code_revision draft_decode_context_parallel_size
+    draft_enable_eplb draft_lm_head_quantization draft_load_config draft_model_config
+    draft_parallel_config draft_sample_method draft_temperature_scale
+    draft_tensor_parallel_size dspark_draft_topk enable_adaptive_verification
+    enforce_eager fly_entropy_threshold fly_entropy_top_k index_share_for_mtp_iteration
+    kv_cache_dtype max_model_len method model moe_backend num_speculative_tokens
+    num_speculative_tokens_per_batch_size parallel_drafting prompt_lookup_max
+    prompt_lookup_min quantization rejection_sample_method
+    resolved_draft_num_redundant_experts revision speculator_options subfolder
+    synthetic_acceptance_length synthetic_acceptance_rates target_model_config
+    target_parallel_config use_local_argmax_reduction
+    """.split()  # noqa: SIM905
+)
+HONOURED_VALUES = {
+    "draft_sample_method": ("greedy", "probabilistic"),
+    "rejection_sample_method": ("standard", "block", "synthetic"),
+}
+# The other formats store the parameters of stock's model, not a checkpoint's tensors.
+CHECKPOINT_FORMATS = (
+    *("auto", "dummy", "fastsafetensors", "hf", "instanttensor", "pt"),
+    *("runai_streamer", "safetensors"),
+)
+# vLLM's warm-up reserves this many steps of K + 1 tokens for a request, and one token.
+WARM_UP_STEPS = 6
+
+
+def _first(causes: Mapping[str, object]) -> str | None:
+    return next((cause for cause, applies in causes.items() if applies), None)
+
+
+def _unknown_setting(spec: SpeculativeConfig) -> str | None:
+    for name, known in HONOURED_VALUES.items():
+        if (value := getattr(spec, name)) not in known:
+            return f"{name} is {value!r}"
+    for field in fields(spec):
+        source: Any = field.default if isinstance(field.default, FieldInfo) else field
+        has_factory = source.default_factory not in (None, MISSING)
+        default = source.default_factory() if has_factory else source.default
+        if field.name not in HONOURED_FIELDS and getattr(spec, field.name) != default:
+            return f"{field.name} is set"
+    return None
+
+
+def draft_load_format(config: VllmConfig, spec: SpeculativeConfig) -> str:
+    return (spec.draft_load_config or config.load_config).load_format
+
+
+def _why_stock(config: VllmConfig, spec: SpeculativeConfig) -> str | None:
+    method, parallel = spec.speculator_config, config.parallel_config
+    if not is_enabled():
+        return f"{SWITCH} is off"
+    if not isinstance(method, BurstConfig):
+        is_our_method = spec.method in ("dflash", "dspark", "mtp")
+        name = spec.draft_model_config.architecture if is_our_method else spec.method
+        return f"only vLLM has {name}"
+    try:
+        draft = method.describe(spec)
+    except UnsupportedDraft as unsupported:
+        return f"only vLLM runs {unsupported}"
+    load_format, encoder = draft_load_format(config, spec), config.ec_transfer_config
+    causes = {
+        # Our attention, and the rows that a budget chooses, depend on the batch.
+        "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
+        "context parallelism is on": parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        "watermarking is on": config.watermark_config is not None,
+        "trace replay is on": config.model_config.enable_trace_replay,
+        "the engine only encodes": config.is_mm_encoder_only
+        or (encoder and encoder.is_encode_only),
+        f"load_format is {load_format!r}": draft
+        and load_format not in CHECKPOINT_FORMATS,
+    }
+    return _first(causes) or _unknown_setting(spec)
+
+
+def _why_only_the_draft(spec: SpeculativeConfig) -> str | None:
+    """Stock's own ways to tune speculation take the draft's chain as it was drawn."""
+    rule = spec.rejection_sample_method
+    causes = {
+        'draft_sample_method is not "greedy"': spec.draft_sample_method != "greedy",
+        'rejection_sample_method is not "standard"': rule != "standard",
+        "enable_adaptive_verification is on": spec.enable_adaptive_verification,
+    }
+    return _first(causes)
+
+
+def _why_chains(config: VllmConfig, has_block_draft: bool, depth: int) -> str | None:
+    """The runner adds the causes that show only once the target is loaded."""
+    target, parallel = config.model_config, config.parallel_config
+    causes = {
+        "the draft is inside the target": not has_block_draft,
+        f"num_speculative_tokens is above {MAX_DRAFTS}": depth > MAX_DRAFTS,
+        "the target has recurrent layers": target.is_hybrid or target.is_attention_free,
+        "the target has latent attention": target.use_mla,
+        "the target has M-RoPE positions": target.uses_mrope,
+        "the target's prompt attends both ways": target.is_mm_prefix_lm,
+        "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
+        "microbatches are on": parallel.use_ubatching,
+        "sampling is sharded by batch": parallel.enable_batch_sharded_sampling,
+        "a KV connector is on": config.kv_transfer_config
+        or config.cache_config.kv_offloading_size,
+        "auxiliary outputs are on": config.aux_output_config.enabled,
+    }
+    return _first(causes)
+
+
+def _why_not_auto(
+    config: VllmConfig, spec: SpeculativeConfig, depth: int
+) -> str | None:
+    parallel = config.parallel_config
+    causes = {
+        "num_speculative_tokens_per_batch_size is set": (
+            spec.num_speculative_tokens_per_batch_size
+        ),
+        f"num_speculative_tokens is above {MAX_DRAFTS}": depth > MAX_DRAFTS,
+        "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
+        "experts span data-parallel ranks": parallel.data_parallel_size > 1
+        and config.model_config.is_moe,
+        "microbatches are on": parallel.use_ubatching,
+        "sampling is sharded by batch": parallel.enable_batch_sharded_sampling,
+        "LoRA is on": config.lora_config,
+        "the scheduler is the user's own": config.scheduler_config.scheduler_cls,
+    }
+    return _why_only_the_draft(spec) or _first(causes)
+
+
+def _why_not_fixed(
+    spec: SpeculativeConfig, spare: int, has_block_draft: bool, can_fill: bool
+) -> str | None:
+    """`spare` is by how much the budget exceeds the draft's depth."""
+    causes = {
+        "it is below num_speculative_tokens": spare < 0,
+        "the draft is inside the target": spare and not has_block_draft,
+        "neither context_lookup nor token_trees is on": spare and not can_fill,
+        "verification is synthetic": spec.rejection_sample_method == "synthetic",
+        "enable_adaptive_verification is on": spec.enable_adaptive_verification,
+    }
+    return _first(causes)
+
+
+def _room_for_drafts(config: VllmConfig, max_num_tokens: int) -> tuple[int, str]:
+    """Give the most drafts that fit one request's step, and the limit that binds."""
+    assert config.speculative_config is not None
+    draft_limit = config.speculative_config.speculator_config.max_model_len
+    length = min(filter(None, (config.model_config.max_model_len, draft_limit)))
+    threshold = config.scheduler_config.long_prefill_token_threshold
+    rows = {
+        # Half of a step is left for the other requests' prefills.
+        "max_num_batched_tokens": max_num_tokens // 2,
+        "long_prefill_token_threshold": threshold or max_num_tokens,
+        "max_model_len": (length - 1) // WARM_UP_STEPS,
+    }
+    limit = min(rows, key=rows.__getitem__)
+    return rows[limit] - 1, f"{limit} leaves no room for more"
+
+
+def _choose_draft_formats(options: Options) -> Options:
+    """Without a GPU, the original weights and the full head are the fast ones."""
+    weights, head = options.draft_weights, options.draft_head
+    on_gpu = current_platform.is_cuda()
+    if on_gpu and weights in ("auto", "fp8") and not current_platform.supports_fp8():
+        if weights == "fp8":
+            raise ValueError('This GPU has no FP8. Set draft_weights to "int8".')
+        weights = "int8"
+    if weights == "auto":
+        weights = "fp8" if on_gpu else "original"
+    if head == "auto":
+        head = "shortlist" if on_gpu else "full"
+    return replace(options, draft_weights=weights, draft_head=head)
+
+
+def _make_plan(
+    config: VllmConfig, spec: SpeculativeConfig, asked: Options
+) -> EnginePlan:
+    method, given = spec.speculator_config, spec.speculator_options or {}
+    assert isinstance(method, BurstConfig)
+    depth, has_block_draft = method.choose_depth(), method.describe(spec) is not None
+    budget, scheduler = asked.verify_budget, config.scheduler_config
+
+    # What the user left out is on where it can work, and is known to gain.
+    no_gpu = not current_platform.is_cuda() and given.get("verify_budget") is None
+    by_default = "there is no GPU" if no_gpu else _why_only_the_draft(spec)
+    causes: dict[str, str | None] = {}
+    for name in ("context_lookup", "token_trees"):
+        if given.get(name) and spec.draft_sample_method != "greedy":
+            raise ValueError(f'{name} needs draft_sample_method "greedy".')
+        if name not in given:
+            causes[name] = by_default
+        elif not given[name]:
+            causes[name] = "speculator_options says so"
+    has_lookup = not causes.get("context_lookup")
+    can_fill = has_lookup or not causes.get("token_trees")
+    causes["token_trees"] = (
+        causes.get("token_trees")
+        or _why_only_the_draft(spec)
+        or _why_chains(config, has_block_draft, depth)
+    )
+    has_trees = not causes["token_trees"]
+
+    obstacle, wanted = None, depth
+    if budget == "auto":
+        obstacle = by_default or _why_not_auto(config, spec, depth)
+        wanted = MAX_DRAFTS if has_trees else depth
+    elif budget is not None:
+        obstacle = _why_not_fixed(spec, budget - depth, has_block_draft, can_fill)
+        wanted = budget
+    if obstacle and "verify_budget" in given:
+        raise ValueError(f"verify_budget cannot be {budget!r}, since {obstacle}.")
+    if obstacle:
+        budget, wanted = None, depth
+    num_tokens = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+    room, limit = _room_for_drafts(config, num_tokens)
+    max_drafts = max(depth, min(wanted, room))
+    causes["verify_budget"] = limit if max_drafts < wanted else obstacle
+
+    spec.num_speculative_tokens = depth  # The draft pass is sized by it.
+    max_draft_seqs = method.max_num_draft_seqs(scheduler.max_num_batched_tokens)
+    return EnginePlan(
+        replace(
+            _choose_draft_formats(asked),
+            context_lookup=has_lookup,
+            token_trees=has_trees,
+            verify_budget=budget,
+        ),
+        depth,
+        max_drafts,
+        min(scheduler.max_num_seqs, max_draft_seqs or scheduler.max_num_seqs),
+        num_tokens,
+        {name: cause for name, cause in causes.items() if cause},
+    )
+
+
+def _allow_tree_graphs(config: VllmConfig, plan: EnginePlan) -> None:
+    """On most cards vLLM's graphs stop at 512 rows, and larger steps run eagerly."""
+    compilation = config.compilation_config
+    sizes = compilation.cudagraph_capture_sizes or []
+    users_limit = max(sizes, default=compilation.max_cudagraph_capture_size)
+    request_limits = (
+        compilation.decode_cudagraph_capture_request_sizes,
+        compilation.max_decode_cudagraph_capture_requests,
+        current_platform.get_cudagraph_capture_defaults(config).max_decode_requests,
+    )
+    if users_limit is not None:  # vLLM would let the widest trees exceed it.
+        if compilation.max_decode_cudagraph_capture_tokens is None:
+            compilation.max_decode_cudagraph_capture_tokens = users_limit
+    elif all(limit is None for limit in request_limits):
+        compilation.max_decode_cudagraph_capture_requests = min(
+            config.scheduler_config.max_num_seqs, GRAPH_ROWS[-1] // (plan.depth + 1)
+        )
+
+
+def resolve_plan(config: VllmConfig) -> None:
+    """Decide for an engine, and tell vLLM. Configs derived from it keep the result."""
+    spec = config.speculative_config
+    if spec is None or hasattr(spec, RESULT):
+        return
+    is_our_method = isinstance(spec.speculator_config, BurstConfig)
+    asked = Options.parse(spec.speculator_options or {} if is_our_method else {})
+    result = _why_stock(config, spec) or _make_plan(config, spec, asked)
+    setattr(spec, RESULT, result)
+    if isinstance(result, EnginePlan):
+        result.set_vllm_k(spec, result.max_drafts)
+        if result.has_auto_budget and result.options.token_trees:
+            _allow_tree_graphs(config, result)

@@ -1,0 +1,35 @@
+"""Small-batch kernels for a quantized target's linear layers and experts."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm.config.burst.options import Options
+from vllm.model_executor.layers.burst import measured
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+
+def use_small_batch_kernels(
+    model: torch.nn.Module, config: "ModelConfig", options: Options
+) -> None:
+    """Each kind imports vLLM's quantized backends, which other engines need not."""
+
+    def is_wanted(option: bool | str, table: dict) -> bool:
+        if option == "auto":
+            return bool(config.quantization and measured.winning_shapes(table))
+        return bool(option)
+
+    def shapes(option: bool | str, table: dict) -> dict[tuple, int] | None:
+        """Return None where the user has asked for every shape."""
+        return measured.winning_shapes(table) if option == "auto" else None
+
+    if is_wanted(option := options.small_batch_experts, measured.EXPERTS):
+        from vllm.model_executor.layers.burst import experts
+
+        experts.attach(model, shapes(option, measured.EXPERTS))
+    if is_wanted(option := options.small_batch_linear, measured.LINEAR):
+        from vllm.model_executor.layers.burst import linear
+
+        linear.attach(model, options.linear_crossover, shapes(option, measured.LINEAR))

@@ -1,0 +1,148 @@
+"""Everything that is changed in vLLM for the whole process. See `PATCHES`."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from vllm import ModelRegistry
+from vllm.config import VllmConfig
+from vllm.config.burst.methods import BurstConfig
+from vllm.config.burst.plan import find_plan, why_stock
+from vllm.config.burst.resolve import draft_load_format, resolve_plan
+from vllm.engine.arg_utils import EngineArgs
+from vllm.logger import init_logger
+from vllm.plugins.burst import metrics
+from vllm.plugins.burst.patching import Patch
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.metrics.loggers import PrometheusStatLogger
+from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.spec_decode.burst.messages import BurstSpecDecodingStats
+from vllm.v1.spec_decode.burst.step_sizes import GRAPH_ROWS
+from vllm.v1.worker.gpu.spec_decode import speculator_config
+from vllm.v1.worker.worker_base import WorkerBase
+
+SCHEDULER = "vllm.v1.core.sched.burst.scheduler.BurstScheduler"
+RUNNER = "vllm.v1.worker.gpu.spec_decode.burst.runner.BurstModelRunner"
+MODELS = {
+    "DFlashDraftModel": "vllm.plugins.burst.stock_model:StockDFlashModel",
+    "DFlash2DraftModel": "vllm.plugins.burst.stock_model:StockDFlash2Model",
+    "Qwen3DSparkModel": "vllm.plugins.burst.stock_model:StockDSparkModel",
+    "BurstDFlashModel": "vllm.model_executor.drafters.dflash:DFlashDrafter",
+    "BurstDFlash2Model": "vllm.model_executor.drafters.dflash2:DFlash2Drafter",
+    "BurstDSparkModel": "vllm.model_executor.drafters.dspark:DSparkDrafter",
+}
+# By method: our config, and the `model_type` of the targets that it serves. These
+# cannot go by the draft's architecture, since DeepSeek-V4 has one for both methods.
+DRAFTS_INSIDE_TARGETS = {
+    "dspark": ("BurstDSparkConfig", ["deepseek_v4"]),
+    "mtp": (
+        "BurstMTPConfig",
+        [
+            *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
+            *("deepseek_v3", "deepseek_v32", "deepseek_v4"),
+            *("mimo", "mimo_v2", "mimo_v2_flash"),
+        ],
+    ),
+}
+
+logger = init_logger(__name__)
+
+
+def _resolve_plan(post_init: Callable[..., None], config: VllmConfig) -> None:
+    """vLLM has no hook that sees the whole config before it sizes things by K."""
+    if config.model_config is not None and not config.model_config.is_submodel_config:
+        resolve_plan(config)
+    post_init(config)
+
+
+def _graph_query_lens(
+    stock: Callable[..., dict[int, int]], config: VllmConfig, widest: int
+) -> dict[int, int]:
+    """Size graphs for chains of the draft's depth, not for the widest trees."""
+    plan = find_plan(config.speculative_config)
+    if plan is None or not plan.has_auto_budget:
+        return stock(config, widest)
+    num_reqs = config.scheduler_config.max_num_seqs
+    return {
+        widest: min(num_reqs, GRAPH_ROWS[-1] // widest + 1),
+        plan.depth + 1: num_reqs,
+    }
+
+
+def _review_config(
+    create: Callable[..., VllmConfig], *args: Any, **kwargs: Any
+) -> VllmConfig:
+    """Before any worker starts, say why stock serves, or check the draft's files."""
+    from vllm.model_executor.drafters.checkpoint import check_folder
+
+    config = create(*args, **kwargs)
+    if (spec := config.speculative_config) is None:
+        return config
+    if reason := why_stock(spec):
+        logger.info("vllm-burst is inactive, since %s.", reason)
+        return config
+    method = spec.speculator_config
+    assert isinstance(method, BurstConfig)
+    draft = method.describe(spec)
+    if draft and draft_load_format(config, spec) not in ("dummy", "pt"):
+        check_folder(Path(spec.draft_model_config.model), draft)
+    return config
+
+
+@cache
+def _combine(ours: type, chosen: type) -> type:
+    if issubclass(chosen, ours):
+        return chosen
+    if issubclass(ours, chosen):
+        return ours
+    return type(f"Burst{chosen.__name__}", (ours, chosen), {})
+
+
+def _mix_in(
+    ours: str, new: Callable[..., Any], chosen: type, *args: Any, **kwargs: Any
+) -> Any:
+    """Put our subclass in front of the class that vLLM or the user has chosen.
+
+    `worker_cls` and `scheduler_cls` take one class each, and stay the user's.
+    """
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, VllmConfig) and find_plan(argument.speculative_config):
+            chosen = _combine(resolve_obj_by_qualname(ours), chosen)
+    return new(chosen) if new is object.__new__ else new(chosen, *args, **kwargs)
+
+
+def _patch_runner(
+    init: Callable[..., None], worker: WorkerBase, *args: Any, **kwargs: Any
+) -> None:
+    """Only a worker imports the runner's module, which takes several seconds."""
+    init(worker, *args, **kwargs)
+    if find_plan(worker.vllm_config.speculative_config):
+        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+        Patch(GPUModelRunner, "__new__", partial(_mix_in, RUNNER)).install()
+
+
+PATCHES = (
+    Patch(VllmConfig, "__post_init__", _resolve_plan),
+    Patch(VllmConfig, "get_decode_cudagraph_query_lens", _graph_query_lens),
+    Patch(EngineArgs, "create_engine_config", _review_config),
+    Patch(Scheduler, "__new__", partial(_mix_in, SCHEDULER)),
+    Patch(WorkerBase, "__init__", _patch_runner),
+    Patch(PrometheusStatLogger, "__init__", metrics.add_metrics),
+    Patch(PrometheusStatLogger, "record", metrics.record_metrics),
+)
+
+
+def install() -> None:
+    for patch in PATCHES:
+        patch.install()
+    for architecture, model in MODELS.items():
+        ModelRegistry.register_model(architecture, model)
+    for method, (name, model_types) in DRAFTS_INSIDE_TARGETS.items():
+        table = speculator_config._CONFIG_BY_TARGET_MODEL_TYPE.setdefault(method, {})
+        table.update(dict.fromkeys(model_types, f"{BurstConfig.__module__}.{name}"))
+    # The front end decodes statistics by this annotation, and would drop our fields.
+    annotations = SchedulerStats.__annotations__
+    annotations["spec_decoding_stats"] = BurstSpecDecodingStats | None

@@ -1,0 +1,1 @@
+"""The scheduler, and the budget that sizes its steps."""

@@ -1,0 +1,1 @@
+"""The speculators, which run a drafter and hand its scores to the planner."""

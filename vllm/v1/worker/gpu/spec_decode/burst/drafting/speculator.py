@@ -1,0 +1,138 @@
+"""What all our speculators share: each has a head, a planner and its proposals."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from vllm.config import VllmConfig
+from vllm.config.burst.plan import get_plan
+from vllm.model_executor.drafters.head import ENOUGH_SCORED
+from vllm.model_executor.drafters.links import Shortlist
+from vllm.model_executor.kernels.burst.activations import FP8
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.head import DraftHead
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import CHILDREN
+from vllm.v1.worker.gpu.spec_decode.burst.planning.planner import DraftPlanner
+from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+from vllm.v1.worker.gpu.states import RequestState
+
+
+class BurstSpeculator(DraftModelSpeculator):
+    """Its `num_speculative_steps` is the draft's depth, not the K that vLLM is told."""
+
+    draft_logits: ProposalCache | None
+
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ):
+        super().__init__(vllm_config, device)
+        self.plan, self.req_states = get_plan(self.speculative_config), req_states
+        self.num_speculative_steps = depth = self.plan.depth
+        self.draft_tokens = self.draft_tokens[:, :depth].contiguous()
+        self.weight_format = self.plan.options.draft_weights
+        self.head = DraftHead(vllm_config.model_config.get_vocab_size())
+        if self.use_draft_logits:
+            self.use_draft_logits = False  # vLLM's cache would hold whole rows.
+            self.draft_logits = ProposalCache(
+                self.max_num_reqs, depth, self.use_fp64_gumbel, device
+            )
+        self.has_new_requests = False
+        # A real step leaves its batch and counts here. A dummy run plans nothing.
+        self.step: tuple[InputBatch, torch.Tensor] | None = None
+
+    def load_model(self, target_model: nn.Module) -> None:
+        super().load_model(target_model)
+        dtype = {"fp8": FP8, "int8": torch.int8}.get(self.weight_format)
+        if dtype is None or not self.quantize_draft(dtype):
+            self.weight_format = "original"
+        if self.plan.options.draft_head == "shortlist":
+            self.build_shortlist_head()
+
+    def quantize_draft(self, dtype: torch.dtype) -> int:
+        """Convert to 8 bits the projections that allow it, and count them."""
+        return 0
+
+    def build_shortlist_head(self) -> None:
+        self.head.replace_logits_processors(self.model, self.shortlist_size)
+
+    @property
+    def shortlist_size(self) -> int:
+        if self.draft_logits is not None:
+            return ENOUGH_SCORED
+        # Adaptive verification compares a draft with its rivals, and trees use them.
+        needs_rivals = self.acceptance_estimator or self.plan.options.token_trees
+        return CHILDREN.value if needs_rivals else 1
+
+    @property
+    def target_sized_graphs(self) -> list[CudaGraphManager]:
+        """List the managers of passes that have as many rows as the target's."""
+        return []
+
+    def start_planning(self, max_drafts: int, trees: TokenTrees | None) -> None:
+        """The runner calls this once it knows whether the target takes trees."""
+        has_lookup = self.plan.options.context_lookup
+        self.planner = DraftPlanner(
+            self.req_states, self.plan.depth, max_drafts, has_lookup, trees
+        )
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        super().add_request(req_index, new_req_data)
+        params, self.has_new_requests = new_req_data.sampling_params, True
+        self.planner.add_request(req_index, bool(params and params.structured_outputs))
+
+    def prepare_propose(
+        self,
+        input_batch: InputBatch,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        sampler: Sampler,
+    ) -> None:
+        super().prepare_propose(input_batch, num_sampled, num_rejected, sampler)
+        self.step = input_batch, num_sampled
+        self.head.refresh()
+        if self.has_new_requests:
+            self.has_new_requests = False
+            self.planner.refresh_requests(sampler)
+            if self.draft_logits is not None:
+                self.draft_logits.refresh_settings(sampler.sampling_states)
+
+    def propose(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Run the draft loop of the vLLM class that a subclass also extends."""
+        num_drafts = kwargs.get("num_speculative_tokens")
+        if self.plan.has_auto_budget and num_drafts and num_drafts > 1:
+            # That loop has graphs for the whole depth, and the runner cuts the drafts.
+            kwargs["num_speculative_tokens"] = self.num_speculative_steps
+        drafts = super().propose(*args, **kwargs)  # type: ignore[safe-super]
+        return self.plan_drafts(drafts, num_drafts != 0)
+
+    def plan_drafts(self, drafts: torch.Tensor, wanted: bool = True) -> torch.Tensor:
+        """Turn the draft's chains into what the target verifies next."""
+        step, self.step = self.step, None
+        if not self.planner.is_needed:
+            return drafts
+        if step and wanted:
+            batch, num_sampled = step
+            # The newest token has not been through the target, and so adds one.
+            longest = int(batch.seq_lens_cpu_upper_bound[: len(drafts)].max()) + 1
+            self.planner.plan(drafts, batch.idx_mapping, num_sampled, longest)
+        return self.planner.tokens[: len(drafts)]
+
+    def draw(
+        self,
+        scores: torch.Tensor | Shortlist,
+        slots: torch.Tensor,
+        anchors: torch.Tensor,
+        depth: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if self.draft_logits is not None:
+            return self.draft_logits.sample(scores, slots, anchors, depth)
+        if isinstance(scores, Shortlist):  # A greedy draft's shortlist is sorted.
+            return scores.tokens[:, 0]
+        return greedy_argmax(scores)

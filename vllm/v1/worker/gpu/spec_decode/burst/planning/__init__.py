@@ -1,0 +1,1 @@
+"""Turns candidate tokens into the chains and trees that the target verifies."""

@@ -1,0 +1,323 @@
+"""Grows each request's tree from its likeliest prefixes, best first.
+
+A node's children are the draft's candidates for the next position, and the lookup's
+next token if the node lies on the lookup's path. A sampled request's candidates are
+ranked with the very noise that the target will draw with.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from vllm.triton_utils import tl, triton
+from vllm.v1.attention.backends.burst.tree import Trees
+from vllm.v1.spec_decode.burst import messages
+from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32
+from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import uniform
+
+# A node has this many children: the draft's candidates, and last the lookup's.
+CHILDREN = tl.constexpr(16)
+# The next three were chosen with the shipped DFlash draft, on GSM8K's training split.
+# A match of this many tokens is taken to go on half of the time, and the ratio of
+# going on to ending grows with its length to the power of 1.5.
+EVEN_MATCH = tl.constexpr(5.2)
+# A draft is a little too sure of itself, and noise moves it less than its target.
+SHARPNESS, NOISE_WEIGHT = tl.constexpr(0.85), tl.constexpr(0.7)
+# A chain is not planned here, so each draft gets this rate, which is a guess.
+CHAIN_RATE = tl.constexpr(0.75)
+NUM_BINS, BINS_PER_OCTAVE = (
+    tl.constexpr(messages.NUM_BINS),
+    tl.constexpr(messages.BINS_PER_OCTAVE),
+)
+
+
+class Candidates(NamedTuple):
+    """What a source offers, in one of two forms.
+
+    Alternatives are [requests, depth, fewer than CHILDREN], with a logit for each.
+    A continuation is [requests, drafts], with one match length for each request, and
+    holds only along its own tokens.
+    """
+
+    tokens: torch.Tensor
+    scores: torch.Tensor
+
+
+class Requests(NamedTuple):
+    slots: torch.Tensor  # [requests]
+    # The rest are [slots].
+    is_chain: torch.Tensor
+    lengths: torch.Tensor
+    temperature: torch.Tensor
+    seeds: torch.Tensor
+
+
+class PlanStats(NamedTuple):
+    """What planning counts for the budget. The last two are those of `DraftStats`."""
+
+    num_sampled: torch.Tensor  # in [requests] 0 in a prefill, which needs no tree
+    counts: torch.Tensor  # [slots, NUM_BINS] a tree's nodes up to each bin
+    prob_histogram: torch.Tensor
+    lookup_masks: torch.Tensor
+
+
+@triton.jit
+def _count_nodes(
+    stats: PlanStats, slot: tl.tensor, probs: tl.tensor, is_draft: tl.tensor
+) -> None:
+    bins = -tl.log2(tl.maximum(probs, 1e-30)) * BINS_PER_OCTAVE
+    bins, bin_index = (
+        tl.minimum(bins.to(tl.int32), NUM_BINS - 1),
+        tl.arange(0, NUM_BINS),
+    )
+    within = is_draft[:, None] & (bins[:, None] <= bin_index[None, :])
+    counts = tl.sum(within.to(tl.int32), 0)
+    tl.store(stats.counts + slot * NUM_BINS + bin_index, counts)
+    tl.atomic_add(stats.prob_histogram + bin_index, counts.to(tl.int64), sem="relaxed")
+
+
+@triton.jit
+def _children(
+    candidates: Candidates,
+    found_ptr: tl.tensor,
+    request: tl.tensor,
+    depth: tl.tensor,
+    match: tl.tensor,  # 0 off the lookup's path
+    temperature: tl.tensor,
+    seed: tl.tensor,
+    position: tl.tensor,
+    LENGTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    NODES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Give a node's children: tokens, and probabilities given it, or -1 for none.
+
+    The third result is whether the lookup's token is another than the draft's first.
+    """
+    child = tl.arange(0, CHILDREN)
+    exists, at = (child < COUNT) & (depth < LENGTH), (request * LENGTH + depth) * COUNT
+    tokens = tl.load(candidates.tokens + at + child, exists, 0)
+    x = tl.load(candidates.scores + at + child, exists, -1e30)
+    x = tl.clamp(tl.where(x == x, x, -1e30), -1e30, 1e30)
+    if temperature > 0:
+        u = murmur3_uniform32(seed, position + depth, tokens.to(tl.int32))
+        noise = -tl.log(tl.maximum(-tl.log(tl.maximum(1 - u, 1e-7)), u))
+        x += noise * temperature * NOISE_WEIGHT
+    weights = tl.where(exists, tl.exp((x - tl.max(x)) * SHARPNESS), 0.0)
+    probs = weights / tl.maximum(tl.sum(weights), 1.0)
+
+    goes_on = (match > 0) & (depth < NODES - 1)
+    found = tl.load(found_ptr + request * (NODES - 1) + depth, goes_on, -1)
+    grown = (match + depth) / EVEN_MATCH
+    grown *= tl.sqrt(grown)
+    trust = tl.where(goes_on, grown / (grown + 1), 0.0)
+    probs *= 1 - trust
+    twin, last = exists & (tokens == found), child == CHILDREN - 1
+    joint = tl.where(goes_on, trust + tl.sum(tl.where(twin, probs, 0.0)), -1.0)
+    probs = tl.where(last, joint, tl.where(exists & ~twin, probs, -1.0))
+    differs_from_draft = tl.max(tl.where(twin, weights, 0.0)) < 1
+    return tl.where(last, found, tokens), probs, differs_from_draft
+
+
+@triton.jit
+def _grow_trees_kernel(
+    candidates: Candidates,
+    found_ptr: tl.tensor,  # [requests, NODES - 1] the lookup's tokens
+    matches_ptr: tl.tensor,  # [requests] the length of its match, 0 for none
+    requests: Requests,
+    trees: Trees,
+    out_ptr: tl.tensor,  # out [requests, NODES - 1]
+    stats: PlanStats,
+    LENGTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    NODES: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    request = tl.program_id(0).to(tl.int64)
+    slot = tl.load(requests.slots + request).to(tl.int64)
+    if slot < 0:
+        return
+    node, child = tl.arange(0, LANES), tl.arange(0, CHILDREN)
+    is_draft = (node > 0) & (node < NODES)
+    if tl.load(stats.num_sampled + request) == 0:
+        return
+    if tl.load(requests.is_chain + slot):
+        rates = tl.exp2(node * tl.log2(tl.full([], CHAIN_RATE, tl.float32)))
+        _count_nodes(stats, slot, tl.where(node <= LENGTH, rates, 0.0), is_draft)
+        return
+    temperature, seed = (
+        tl.load(requests.temperature + slot),
+        tl.load(requests.seeds + slot),
+    )
+    position = tl.load(requests.lengths + slot).to(tl.int64) - 1
+    match = tl.load(matches_ptr + request).to(tl.int32)
+    edge = node[:, None] * CHILDREN + child[None, :]
+    frontier = tl.full([LANES, CHILDREN], -1.0, tl.float32)
+    edge_tokens = tl.zeros([LANES, CHILDREN], tl.int32)
+    parents, depths = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
+    ancestors = tl.full([LANES], 1, tl.int64)
+    depth, prob, following = (
+        tl.full([], 0, tl.int32),
+        tl.full([], 1, tl.float32),
+        match,
+    )
+    likelihoods = tl.zeros([LANES], tl.float32)
+    differing, lookup_mask = tl.full([], 0, tl.int64), tl.full([], 0, tl.int64)
+    for newest in range(NODES - 1):
+        tokens, probs, differs_from_draft = _children(
+            candidates,
+            found_ptr,
+            request,
+            depth,
+            following,
+            temperature,
+            seed,
+            position,
+            LENGTH,
+            COUNT,
+            NODES,
+        )
+        is_newest = node[:, None] == newest
+        differing |= differs_from_draft.to(tl.int64) << newest
+        probs = tl.where(probs >= 0, probs * prob, -1.0)
+        frontier = tl.where(is_newest, probs[None, :], frontier)
+        edge_tokens = tl.where(is_newest, tokens.to(tl.int32)[None, :], edge_tokens)
+
+        best = tl.max(frontier)
+        taken = tl.min(tl.where(frontier == best, edge, LANES * CHILDREN))
+        # When no candidate is left, any token may follow the newest node.
+        taken = tl.where(best >= 0, taken, newest * CHILDREN)
+        parent, is_next = taken // CHILDREN, node == newest + 1
+        frontier = tl.where(edge == taken, -1.0, frontier)
+        depth = tl.sum(tl.where(node == parent, depths, 0)) + 1
+        prob = tl.maximum(best, 0.0)
+        following = tl.where(taken % CHILDREN == CHILDREN - 1, match, 0)
+        line = tl.sum(tl.where(node == parent, ancestors, 0))
+        parents, depths = (
+            tl.where(is_next, parent, parents),
+            tl.where(is_next, depth, depths),
+        )
+        ancestors = tl.where(is_next, line | ancestors << node.to(tl.int64), ancestors)
+        likelihoods = tl.where(is_next, prob, likelihoods)
+        lookup_mask |= tl.where(following > 0, differing >> parent & 1, 0) << (
+            newest + 1
+        )
+        token = tl.sum(tl.where(edge == taken, edge_tokens, 0))
+        tl.store(out_ptr + request * (NODES - 1) + newest, token)
+    tl.store(trees.parents + slot * NODES + node, parents, node < NODES)
+    tl.store(trees.depths + slot * NODES + node, depths, node < NODES)
+    tl.store(trees.ancestors + slot * NODES + node, ancestors, node < NODES)
+    _count_nodes(stats, slot, likelihoods, is_draft)
+    tl.store(stats.lookup_masks + slot, lookup_mask)
+
+
+def grow_trees_triton(
+    candidates: Candidates,
+    found: torch.Tensor,
+    matches: torch.Tensor,
+    requests: Requests,
+    trees: Trees,
+    out: torch.Tensor,
+    stats: PlanStats,
+) -> None:
+    nodes = trees.depths.shape[1]
+    _grow_trees_kernel[(len(out),)](
+        candidates,
+        found,
+        matches,
+        requests,
+        trees,
+        out,
+        stats,
+        *candidates.tokens.shape[1:],
+        nodes,
+        triton.next_power_of_2(nodes),
+        num_warps=1,
+    )
+
+
+def _probs(candidates: Candidates, requests: Requests, request: int) -> torch.Tensor:
+    slot, tokens = requests.slots[request], candidates.tokens[request]
+    x = candidates.scores[request].nan_to_num(-1e30).clamp(-1e30, 1e30)
+    if (temperature := requests.temperature[slot]) > 0:
+        depths = torch.arange(len(x), device=x.device)[:, None]
+        u = uniform(
+            requests.seeds[slot], requests.lengths[slot] - 1 + depths, tokens, False
+        )
+        noise = -(-(1 - u).clamp(min=1e-7).log()).maximum(u).log()
+        x = x + NOISE_WEIGHT.value * temperature * noise
+    return (SHARPNESS.value * (x - x.amax(1, keepdim=True))).softmax(1)
+
+
+def _count_nodes_reference(stats: PlanStats, slot: int, probs: list[float]) -> None:
+    bins = -messages.BINS_PER_OCTAVE * torch.tensor(probs).clamp(min=1e-30).log2()
+    bins = bins.long().clamp(0, messages.NUM_BINS - 1)
+    stats.counts[slot] = bins.bincount(minlength=messages.NUM_BINS).cumsum(0)
+    stats.prob_histogram.add_(stats.counts[slot])
+
+
+def grow_trees_reference(
+    candidates: Candidates,
+    found: torch.Tensor,
+    matches: torch.Tensor,
+    requests: Requests,
+    trees: Trees,
+    out: torch.Tensor,
+    stats: PlanStats,
+) -> None:
+    for request, slot in enumerate(requests.slots.tolist()):
+        if slot < 0 or not stats.num_sampled[request]:
+            continue
+        if requests.is_chain[slot]:
+            length, nodes = candidates.tokens.shape[1], range(1, out.shape[1] + 1)
+            _count_nodes_reference(
+                stats, slot, [CHAIN_RATE.value**n * (n <= length) for n in nodes]
+            )
+            continue
+        probs = _probs(candidates, requests, request).tolist()
+        tokens, match = candidates.tokens[request].tolist(), int(matches[request])
+        # A child's probability, parent and token, and whether it follows the lookup.
+        frontier: list[tuple[float, int, int, bool]] = []
+        prob, following, depths, ancestors = 1.0, match > 0, [0], [1]
+        likelihoods, differing, lookup_mask = [], [], 0
+        for newest in range(out.shape[1]):
+            depth, children = depths[-1], {}
+            if depth < len(tokens):
+                children = dict(zip(tokens[depth], probs[depth], strict=True))
+            looked_up = int(found[request, depth]) if following else None
+            first = max(children.values(), default=1.0)
+            differing.append(children.get(looked_up, 0.0) < first)
+            if looked_up is not None:
+                trust = 1 - 1 / (1 + ((match + depth) / EVEN_MATCH.value) ** 1.5)
+                children = {token: p * (1 - trust) for token, p in children.items()}
+                children[looked_up] = children.pop(looked_up, 0.0) + trust
+            frontier += [
+                (prob * p, newest, t, t == looked_up) for t, p in children.items()
+            ]
+            frontier = frontier or [(0.0, newest, 0, False)]
+            frontier.remove(best := max(frontier, key=lambda child: child[0]))
+            prob, parent, out[request, newest], following = best
+            trees.parents[slot, newest + 1] = parent
+            depths.append(depths[parent] + 1)
+            ancestors.append(ancestors[parent] | 2 << newest)
+            likelihoods.append(prob)
+            lookup_mask |= (following and differing[parent]) << (newest + 1)
+        _count_nodes_reference(stats, slot, likelihoods)
+        stats.lookup_masks[slot] = lookup_mask
+        trees.depths[slot], trees.ancestors[slot] = map(
+            torch.tensor, (depths, ancestors)
+        )
+
+
+def grow_trees(
+    candidates: Candidates,
+    found: torch.Tensor,
+    matches: torch.Tensor,
+    requests: Requests,
+    trees: Trees,
+    out: torch.Tensor,
+    stats: PlanStats,
+) -> None:
+    """Write `trees` and their tokens. A request that needs a chain keeps its `out`."""
+    run = grow_trees_triton if out.is_cuda else grow_trees_reference
+    run(candidates, found, matches, requests, trees, out, stats)

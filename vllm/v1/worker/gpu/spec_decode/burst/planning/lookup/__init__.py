@@ -1,0 +1,1 @@
+"""The context lookup, which continues an earlier match in a request's own text."""

@@ -1,0 +1,90 @@
+"""Decides what the target verifies, from the candidates that its sources offer."""
+
+import numpy as np
+import torch
+
+from vllm.model_executor.drafters.links import Shortlist
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import (
+    PlanStats,
+    Requests,
+    grow_trees,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import Texts
+from vllm.v1.worker.gpu.spec_decode.burst.planning.sources import (
+    CandidateSource,
+    ContextLookup,
+    DrafterSource,
+    NoContinuation,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.planning.stats import DraftStats
+from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
+from vllm.v1.worker.gpu.states import RequestState
+
+
+class DraftPlanner:
+    def __init__(
+        self,
+        states: RequestState,
+        depth: int,
+        max_drafts: int,
+        has_lookup: bool,
+        trees: TokenTrees | None,
+    ):
+        self.states, self.trees, self.has_lookup = states, trees, has_lookup
+        size, device = states.max_num_reqs, states.device
+        # The drafts of each request of the batch: a chain, or the nodes of a tree.
+        self.tokens = torch.zeros(size, max_drafts, dtype=torch.int64, device=device)
+        self.stats = trees.stats if trees else None
+        self.drafter = DrafterSource(size, depth)
+        self.continuation: CandidateSource = NoContinuation(self.tokens)
+        if has_lookup:
+            self.stats = self.stats or DraftStats(size, device)
+            masks = self.stats.lookup_masks
+            self.continuation = ContextLookup(self.tokens, states.vocab_size, masks)
+        # With neither lookup nor spare drafts nor trees, the draft's chain stands.
+        self.is_needed = bool(has_lookup or trees or max_drafts > depth)
+        self.has_grammar = np.zeros(size, dtype=bool)
+        # The sampler's own tensors move between steps, so a graph reads these copies.
+        self.temperature = torch.zeros(size, dtype=torch.float32, device=device)
+        self.seeds = torch.zeros(size, dtype=torch.int64, device=device)
+
+    def add_request(self, slot: int, has_grammar: bool) -> None:
+        self.has_grammar[slot] = has_grammar
+        for source in self.drafter, self.continuation:
+            source.add_request(slot)
+
+    def refresh_requests(self, sampler: Sampler) -> None:
+        if self.trees:
+            # Grammars and logits processors take the drafts for one text.
+            is_chain = self.has_grammar | sampler.may_mask_logits
+            self.trees.is_chain.copy_(async_tensor_h2d(is_chain, self.tokens.device))
+            self.temperature.copy_(sampler.sampling_states.temperature.gpu)
+            self.seeds.copy_(sampler.sampling_states.seeds.gpu)
+
+    def record_candidates(self, scores: torch.Tensor | Shortlist) -> None:
+        if self.trees:
+            self.drafter.record(scores)
+
+    def plan(
+        self,
+        drafts: torch.Tensor,
+        slots: torch.Tensor,
+        num_sampled: torch.Tensor,
+        longest: int,
+    ) -> None:
+        """Fill `tokens`, with work that a CUDA graph can record."""
+        lengths = self.states.total_len.gpu
+        texts = Texts(self.states.all_token_ids.gpu, lengths, slots, num_sampled)
+        continuation = self.continuation.propose(texts, drafts, longest)
+        if trees := self.trees:
+            histogram, masks = trees.stats.prob_histogram, trees.stats.lookup_masks
+            grow_trees(
+                self.drafter.propose(texts, drafts, longest),
+                *continuation,
+                Requests(slots, trees.is_chain, lengths, self.temperature, self.seeds),
+                trees.trees,
+                self.tokens[: len(drafts)],
+                PlanStats(num_sampled, trees.counts, histogram, masks),
+            )

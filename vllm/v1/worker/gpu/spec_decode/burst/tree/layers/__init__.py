@@ -1,0 +1,39 @@
+"""The interface between the runner and one family of the target's layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backends.burst.tree import Trees
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths
+
+
+class TreeLayers(ABC):
+    """Runs a tree through all the target's layers of one family."""
+
+    def __init__(self, layers: Mapping[str, Any], trees: Trees, buffers: InputBuffers):
+        self.layers, self.trees, self.buffers = layers, trees, buffers
+
+    @classmethod
+    @abstractmethod
+    def why_not(cls, layer: AttentionLayerBase, device: torch.device) -> str | None:
+        """Say why this family cannot run a tree through `layer`, if it cannot."""
+
+    @abstractmethod
+    def bind(self, config: KVCacheConfig) -> None:
+        """Find the layers' caches, which vLLM has just allocated."""
+
+    @abstractmethod
+    def prepare(self, batch: InputBatch | None) -> None:
+        """Get ready for the target's pass, or with None for the capture of graphs."""
+
+    @abstractmethod
+    def commit(
+        self, paths: Paths, query_start_loc: torch.Tensor, slot_mappings: torch.Tensor
+    ) -> None:
+        """Leave each layer's state as if only the accepted paths had been run."""

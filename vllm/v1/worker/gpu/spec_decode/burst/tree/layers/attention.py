@@ -1,0 +1,147 @@
+"""Trees on plain attention: our kernel runs the layer, and a commit moves K and V."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.drafters.layers import cache_scales, has_plain_cache
+from vllm.model_executor.kernels.burst.activations import FP8
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.burst.split_kv import (
+    Geometry,
+    SplitKVSchedule,
+    schedule_splits,
+)
+from vllm.v1.attention.backends.burst.tree import Launch, Paged, Trees, tree_attention
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeLayers
+from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move
+from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths, may_have_trees
+
+# Our kernel also takes a prefill of up to this many rows, which saves a launch a layer.
+# It is a guess at where the backend's own kernel would gain more.
+MAX_PREFILL_ROWS = 1024
+# Our kernel computes what these do. A subclass may compute something else.
+KNOWN_IMPLS = "FlashAttentionImpl", "TritonAttentionImpl", "PortableAttentionImpl"
+
+
+class TreeAttention(TreeLayers):
+    layers: Mapping[str, Attention]
+
+    def __init__(self, layers: Mapping[str, Any], trees: Trees, buffers: InputBuffers):
+        super().__init__(layers, trees, buffers)
+        self.is_needed = False
+        self.scheduled_for: object = None  # The forward context of the latest pass.
+        self.launches: dict[Geometry, Launch] = {}
+        self.caches: list[tuple[int, Movable]] = []  # With the KV group of each.
+        for layer in self.layers.values():
+            sizes = layer.num_heads, layer.num_kv_heads, layer.head_size
+            shape = Geometry.of(*sizes, layer.dtype.itemsize, buffers.device)
+            if shape not in self.launches:
+                splits = SplitKVSchedule.allocate(
+                    shape, buffers.max_num_reqs, buffers.device
+                )
+                self.launches[shape] = Launch(shape, splits, MAX_PREFILL_ROWS)
+            # A backend can only be replaced for the whole process, and the one that
+            # vLLM chose must still run the steps that have no trees.
+            stock = layer.impl.forward
+            vars(layer.impl)["forward"] = partial(self._forward, stock, shape)
+
+    @classmethod
+    def why_not(cls, layer: AttentionLayerBase, device: torch.device) -> str | None:
+        if type(layer) is not Attention or layer.attn_type != AttentionType.DECODER:
+            return f"the target has {type(layer).__name__} layers of another kind"
+        impl = layer.impl
+        if type(impl).__name__ not in KNOWN_IMPLS:
+            return (
+                f"the attention backend is {layer.attn_backend.get_name()} (trees need "
+                "--attention-backend FLASH_ATTN or TRITON_ATTN)"
+            )
+        features = {
+            "sinks": getattr(impl, "sinks", None) is not None,
+            "ALiBi": getattr(impl, "alibi_slopes", None) is not None,
+            "a soft cap": getattr(impl, "logits_soft_cap", None),
+            "chunks": getattr(impl, "chunk_lookback", -1) >= 0,
+            "values narrower than its keys": layer.head_size != layer.head_size_v,
+            "heads wider than 256": layer.head_size > 256,
+            "shared KV": layer.kv_sharing_target_layer_name is not None,
+            f"a {layer.kv_cache_dtype} cache in a form that our kernel cannot read": (
+                not has_plain_cache(layer, device)
+            ),
+        }
+        found = next((name for name, has in features.items() if has), None)
+        return found and f"the target's attention has {found}"
+
+    def bind(self, config: KVCacheConfig) -> None:
+        """The caches of one KV group and one layout move in one launch."""
+        alike: dict[tuple[Any, ...], dict[int, torch.Tensor]] = defaultdict(dict)
+        for index, group in enumerate(config.kv_cache_groups):
+            for name in filter(self.layers.__contains__, group.layer_names):
+                cache = self.layers[name].kv_cache
+                layout = index, cache.shape, cache.stride(), cache.dtype
+                alike[layout][cache.data_ptr()] = cache
+        self.caches = [
+            (layout[0], Movable([*caches.values()])) for layout, caches in alike.items()
+        ]
+
+    def prepare(self, batch: InputBatch | None) -> None:
+        self.is_needed = batch is None or may_have_trees(batch)
+        max_rows = MAX_PREFILL_ROWS
+        if batch is not None and batch.num_scheduled_tokens.max() > max_rows:
+            # The backend's kernel runs anyway, so it gets every prefill.
+            max_rows = self.trees.depths.shape[1]
+        for shape, launch in self.launches.items():
+            if launch.max_rows != max_rows:
+                self.launches[shape] = launch._replace(max_rows=max_rows)
+
+    def commit(
+        self, paths: Paths, query_start_loc: torch.Tensor, slot_mappings: torch.Tensor
+    ) -> None:
+        """Keys were rotated for their depth, so they need only move."""
+        for group, caches in self.caches:
+            move(caches, query_start_loc, slot_mappings[group], paths)
+
+    def _schedule_once(self) -> bool:
+        """Split the keys in the first layer of a pass, so that a graph records it."""
+        if self.scheduled_for is (context := get_forward_context()):
+            return False
+        self.scheduled_for = context
+        starts, lengths = self.buffers.query_start_loc, self.buffers.seq_lens
+        for shape, splits, max_rows, _ in self.launches.values():
+            schedule_splits(starts, lengths, max_rows, shape, splits.table)
+        return True
+
+    def _forward(
+        self,
+        stock: Callable[..., torch.Tensor],
+        shape: Geometry,
+        *args: Any,
+        output: torch.Tensor,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        """This runs inside vLLM's attention op, which is never compiled."""
+        layer, query, _, _, cache, metadata = args
+        if not self.is_needed or metadata is None or metadata.max_query_len == 1:
+            return stock(*args, output=output, **kwargs)
+        launch = self.launches[shape]
+        if self._schedule_once():
+            launch = launch._replace(may_start_early=False)
+        if metadata.max_query_len > launch.max_rows:
+            stock(*args, output=output, **kwargs)
+        paged = Paged(
+            cache.view(FP8) if cache.itemsize == 1 else cache,
+            metadata.block_table,
+            metadata.query_start_loc,
+            metadata.seq_lens,
+            *cache_scales(layer),
+        )
+        scale, window = layer.impl.scale, layer.sliding_window
+        tree_attention(query, paged, self.trees, scale, window, output, launch)
+        return output

@@ -1,0 +1,308 @@
+"""Our verifier behind the base's rejection sampler interface."""
+
+import numpy as np
+import torch
+
+from vllm.config import SpeculativeConfig
+from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.metrics.logits import get_num_nans
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.proposals import ProposalCache
+from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
+from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
+from vllm.v1.worker.gpu.spec_decode.burst.verify import (
+    Batch,
+    Kinds,
+    Rule,
+    Settings,
+    Verdict,
+    verify,
+    warm_up,
+)
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import (
+    RejectionSampler,
+    gather_draft_sampled,
+    get_max_chunk_logits,
+)
+
+# With trees, the verifier's scratch has room for 63 rows a request, which is 3 MB.
+# It takes this many requests at a time, so that the scratch stays under 200 MB.
+MAX_REQS_PER_CALL = 64
+
+
+class BurstRejectionSampler(RejectionSampler):
+    """Verifies raw logits. Only requests with a processor take the base's fp32 copy."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        spec: SpeculativeConfig,
+        device: torch.device,
+        trees: TokenTrees | None = None,
+        timer: StepTimer | None = None,
+    ):
+        super().__init__(sampler, spec, device)
+        self.trees, self.timer = trees, timer
+        self.rule = Rule(
+            num_drafts=self.num_speculative_steps,
+            block=self.use_block_verification,
+            fp64=sampler.use_fp64_gumbel,
+            synthetic_rates=self.synthetic_conditional_rates,
+        )
+        # The kernels apply top-k, top-p and min-p themselves. Without those,
+        # `may_mask_logits` marks exactly the requests that have a processor.
+        vars(sampler.sampling_states)["masks_logits"] = lambda slot: False
+        if device.type == "cuda":
+            warm_up(
+                self.rule,
+                sampler.sampling_states.vocab_size,
+                spec.target_model_config.head_dtype,
+                spec.draft_sample_method == "probabilistic",
+                device,
+            )
+        if trees:
+            self._prepare_draws(trees, spec.target_model_config.head_dtype)
+
+    def __call__(
+        self,
+        logits: torch.Tensor,
+        input_batch: InputBatch,
+        draft_logits: DraftLogitsCache | None = None,
+    ) -> SamplerOutput:
+        if self.timer:
+            self.timer.begin("verify")
+        verify_drafts = self._verify_trees if self.trees else self._verify_chains
+        return verify_drafts(logits, input_batch, draft_logits)
+
+    def _prepare_draws(self, trees: TokenTrees, dtype: torch.dtype) -> None:
+        states = self.sampler.sampling_states
+        device, rows = trees.is_chain.device, trees.buffers.nodes.numel()
+        self.one_row_each = torch.arange(rows + 1, dtype=torch.int32, device=device)
+        if device.type != "cuda":
+            return
+        # One request with no rows compiles the draws of every kind.
+        ints = torch.zeros(2, dtype=torch.int32, device=device)
+        batch = Batch(ints, ints[:1].long(), ints, ints.long(), ints.long())
+        logits = torch.zeros(1, states.vocab_size, dtype=dtype, device=device)
+        for index in range(3):
+            self._draw(logits, batch, Kinds(index == 0, index == 1, index == 2))
+
+    def needs_only_tokens(self, slots: np.ndarray, has_grammar: bool) -> bool:
+        """Say whether all requests have trees, and want nothing but their tokens."""
+        sampler = self.sampler
+        return not (
+            has_grammar
+            or sampler.return_sampling_mask
+            or sampler.compute_nans
+            or sampler.may_mask_logits[slots].any()
+            or sampler.get_logprobs_dims(slots)
+        )
+
+    def _verify_trees(
+        self,
+        logits: torch.Tensor,
+        batch: InputBatch,
+        draft_logits: DraftLogitsCache | None,
+    ) -> SamplerOutput:
+        assert self.trees is not None
+        drawn = self._draw_after_each(logits, batch)
+        if not self.needs_only_tokens(
+            batch.idx_mapping_np, batch.has_structured_output_reqs
+        ):
+            chains = self.trees.as_chains(batch, logits, drawn)
+            return self._verify_chains(logits, chains, draft_logits)
+        verdict = self.trees.accept(
+            batch, drawn, self.sampler.req_states.prefill_len.gpu
+        )
+        return SamplerOutput(
+            sampled_token_ids=verdict.tokens,
+            logprobs_tensors=None,
+            num_nans=None,
+            num_sampled=verdict.num_sampled,
+            num_rejected=verdict.num_rejected,
+        )
+
+    def _verify_chains(
+        self,
+        logits: torch.Tensor,
+        input_batch: InputBatch,
+        draft_logits: DraftLogitsCache | None,
+    ) -> SamplerOutput:
+        sampler, slots = self.sampler, input_batch.idx_mapping_np
+        logprobs_dims = sampler.get_logprobs_dims(slots)
+        has_processor = sampler.may_mask_logits[slots]
+        mixed = has_processor.any()
+        if (
+            sampler.return_sampling_mask
+            or (logprobs_dims and sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES)
+            or (mixed and not self._can_split(has_processor, logits.shape[1]))
+        ):
+            return super().__call__(logits, input_batch, draft_logits)
+
+        batch = Batch(
+            input_batch.cu_num_logits,
+            input_batch.idx_mapping,
+            input_batch.input_ids,
+            input_batch.positions,
+            input_batch.logits_indices,
+            input_batch.seq_lens,
+            sampler.req_states.prefill_len.gpu,
+        )
+        verdict = self._run(logits, batch, slots, draft_logits, processed=False)
+        if mixed:
+            verdict = self._redo_processed(
+                verdict,
+                np.flatnonzero(has_processor),
+                logits,
+                input_batch,
+                draft_logits,
+            )
+        return SamplerOutput(
+            sampled_token_ids=verdict.tokens,
+            logprobs_tensors=self._get_logprobs_tensors(
+                verdict.tokens,
+                verdict.num_sampled,
+                logits,
+                input_batch.cu_num_logits,
+                input_batch.cu_num_logits_np,
+                input_batch.expanded_idx_mapping,
+                logprobs_dims,
+            ),
+            num_nans=get_num_nans(logits) if sampler.compute_nans else None,
+            num_sampled=verdict.num_sampled,
+            num_rejected=verdict.num_rejected,
+        )
+
+    def _draw_after_each(self, logits: torch.Tensor, batch: InputBatch) -> torch.Tensor:
+        """Draw from each row the token that plain decoding would, with no processor."""
+        states = self.sampler.sampling_states
+        alone = Batch(
+            self.one_row_each[: len(logits) + 1],
+            batch.expanded_idx_mapping,
+            batch.input_ids,
+            batch.positions,
+            batch.logits_indices,
+        )
+        kinds = Kinds.of(states, batch.idx_mapping_np, logits.shape[1], False)
+        return self._draw(logits, alone, kinds)
+
+    def _draw(self, logits: torch.Tensor, rows: Batch, kinds: Kinds) -> torch.Tensor:
+        settings, rule = (
+            Settings.of(self.sampler.sampling_states),
+            Rule(1, fp64=self.rule.fp64),
+        )
+        return verify(logits, rows, settings, None, rule, kinds).tokens[:, 0]
+
+    def _can_split(self, has_processor: np.ndarray, vocab_size: int) -> bool:
+        """Say whether the requests with processors can form one smaller batch."""
+        # Under adaptive verification the host does not know the rows of a request.
+        if self.enable_adaptive_verification or has_processor.all():
+            return False
+        max_rows = has_processor.sum() * (self.rule.num_drafts + 1)
+        return bool(max_rows <= get_max_chunk_logits(vocab_size))
+
+    def _run(
+        self,
+        logits: torch.Tensor,
+        batch: Batch,
+        slots: np.ndarray,
+        draft_logits: DraftLogitsCache | None,
+        processed: bool,
+    ) -> Verdict:
+        assert draft_logits is None or isinstance(draft_logits, ProposalCache)
+        if self.trees and len(slots) > MAX_REQS_PER_CALL:
+            parts = [
+                self._run(
+                    logits, batch.part(some), slots[some], draft_logits, processed
+                )
+                for first in range(0, len(slots), MAX_REQS_PER_CALL)
+                for some in [slice(first, min(first + MAX_REQS_PER_CALL, len(slots)))]
+            ]
+            return Verdict(*map(torch.cat, zip(*parts, strict=True)))
+        states = self.sampler.sampling_states
+        return verify(
+            logits,
+            batch,
+            Settings.of(states),
+            draft_logits.proposals if draft_logits else None,
+            self.rule,
+            Kinds.of(states, slots, logits.shape[1], processed),
+        )
+
+    def _redo_processed(
+        self,
+        verdict: Verdict,
+        requests: np.ndarray,
+        logits: torch.Tensor,
+        batch: InputBatch,
+        draft_logits: DraftLogitsCache | None,
+    ) -> Verdict:
+        """Verify `requests` again on their processed logits."""
+        prefill_lens = self.sampler.req_states.prefill_len.gpu
+        counts = np.diff(batch.cu_num_logits_np)[requests]
+        starts = np.append(0, counts.cumsum()).astype(np.int32)
+        shifts = np.repeat(batch.cu_num_logits_np[requests] - starts[:-1], counts)
+        rows = async_tensor_h2d(shifts + np.arange(starts[-1]), logits.device)
+        chosen = async_tensor_h2d(requests, logits.device)
+        row_slots = batch.expanded_idx_mapping[rows]
+        row_depths = batch.expanded_local_pos[rows]
+        input_ids, positions = gather_draft_sampled(
+            batch.input_ids,
+            batch.positions,
+            batch.logits_indices[rows],
+            row_slots,
+            row_depths,
+            prefill_lens,
+        )
+        _, verdict.tokens[chosen], verdict.num_sampled[chosen] = self._verify(
+            logits[rows],
+            draft_logits,
+            input_ids,
+            positions,
+            async_tensor_h2d(starts, logits.device),
+            batch.idx_mapping[chosen],
+            batch.idx_mapping_np[requests],
+            row_slots,
+            row_depths,
+            batch.seq_lens_cpu_upper_bound.numpy()[requests],
+        )
+        counted = get_num_sampled_and_rejected(
+            verdict.num_sampled,
+            batch.seq_lens,
+            batch.cu_num_logits,
+            batch.idx_mapping,
+            prefill_lens,
+        )
+        return Verdict(verdict.tokens, *counted)
+
+    def _verify(
+        self,
+        logits: torch.Tensor,
+        draft_logits: DraftLogitsCache | None,
+        draft_sampled: torch.Tensor,
+        pos: torch.Tensor,
+        cu_num_logits: torch.Tensor,
+        idx_mapping: torch.Tensor,
+        idx_mapping_np: np.ndarray,
+        expanded_idx_mapping: torch.Tensor,
+        expanded_local_pos: torch.Tensor,
+        seq_lens_upper_bound_np: np.ndarray,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Apply vLLM's processing, and then verify its result."""
+        logits = self.sampler.apply_sampling_params(
+            logits,
+            expanded_idx_mapping=expanded_idx_mapping,
+            idx_mapping=idx_mapping,
+            idx_mapping_np=idx_mapping_np,
+            pos=pos,
+            input_ids=draft_sampled,
+            expanded_local_pos=expanded_local_pos,
+            seq_lens_upper_bound_np=seq_lens_upper_bound_np,
+        )
+        batch = Batch(cu_num_logits, idx_mapping, draft_sampled, pos)
+        verdict = self._run(logits, batch, idx_mapping_np, draft_logits, processed=True)
+        return logits, verdict.tokens, verdict.num_sampled
