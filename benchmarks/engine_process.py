@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+from functools import partial
 
 from vllm import LLM
 
@@ -13,6 +14,8 @@ SPECULATORS = {
     "dflash2": ("DFlash2Speculator", "PathSpeculator"),
     "dspark": ("DSparkSpeculator", "PathSpeculator"),
     "embedded dspark": ("DSparkSpeculator", "EmbeddedDSparkSpeculator"),
+    "ngram": ("NgramGPUSpeculator",),
+    "suffix": ("SuffixSpeculator",),
     "mtp": ("MTPSpeculator", "BurstMTPSpeculator"),
 }
 TIMED = "load_model", "propose", "capture"
@@ -37,7 +40,7 @@ def _time_speculator(seconds):
 
     def build(*args, real=model_runner.init_speculator, **named):
         speculator = timed(real)(*args, **named)
-        for name in TIMED:
+        for name in filter(partial(hasattr, speculator), TIMED):
             setattr(speculator, name, timed(getattr(speculator, name)))
         return speculator
 
@@ -55,7 +58,7 @@ def _serve(pipe, ours, target, drafter, options):
     live = type(runner.speculator).__name__, type(runner.rejection_sampler).__name__
     if drafter:
         for name in TIMED:
-            delattr(runner.speculator, name)
+            vars(runner.speculator).pop(name, None)
         assert live == (SPECULATORS[drafter][ours], VERIFIERS[ours]), live
     else:
         assert runner.speculator is None, live
@@ -74,6 +77,7 @@ class EngineProcess:
         arguments = theirs, ours, target, drafter, options
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
+        theirs.close()  # So that `result` raises if the process dies.
 
     def close(self):
         self.process.terminate()

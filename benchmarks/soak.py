@@ -25,9 +25,12 @@ from vllm.model_executor.drafters.shipped import (
 
 CONTEXT, BLOCK = 512, 16
 # One request at the length limit takes most of the cache, so others are preempted.
-FLAGS = (
+SMALL_CACHE = (
     *("--max-model-len", CONTEXT, "--block-size", BLOCK),
     *("--num-gpu-blocks-override", 5 * CONTEXT // BLOCK // 4),
+)
+# The requests call tools and ask for JSON.
+FLAGS = (
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
     # Or a model this small may write blanks until its reply is cut off.
     "--structured-outputs-config",
@@ -94,10 +97,13 @@ async def load(asker, numbers, concurrency):
     return failures
 
 
-async def soak(url, pid, requests, concurrency, most_growth=MOST_GROWTH, rounds=1):
+async def soak(
+    url, pid, requests, concurrency, most_growth=MOST_GROWTH, rounds=1, preempts=True
+):
     """The figures at the start and at the end, and what went wrong."""
     async with AsyncOpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0) as client:
-        asker = Asker(client, (await client.models.list()).data[0].id, CONTEXT)
+        [model] = (await client.models.list()).data
+        asker = Asker(client, model.id, model.max_model_len)
         acceptance, memory, failures = [await tokens_a_step(url, asker, rounds)], [], []
         # Caches and allocators fill during the first half.
         for half in range(requests // 2), range(requests // 2, requests):
@@ -108,7 +114,7 @@ async def soak(url, pid, requests, concurrency, most_growth=MOST_GROWTH, rounds=
     preemptions = int(metric(url, "num_preemptions_total"))
     drift = abs(acceptance[1] / acceptance[0] - 1)
     checks = {
-        "Nothing was preempted.": preemptions > 0,
+        "Nothing was preempted.": preemptions > 0 or not preempts,
         "Cache blocks were not freed.": metric(url, "kv_cache_usage_perc") == 0,
         f"Memory grew: {memory} MiB.": memory[1] < memory[0] * (1 + most_growth),
         f"Acceptance moved: {acceptance}.": drift < MOST_DRIFT,
@@ -129,7 +135,13 @@ def main():
     parser.add_argument("--target", default=SHIPPED_TARGET)
     parser.add_argument("--method", choices=list(SHIPPED_DRAFTS), default="dflash")
     parser.add_argument("--sampled-drafts", action="store_true")
+    parser.add_argument(
+        "--default-cache",
+        action="store_true",
+        help="keep vLLM's own context length and cache, in which nothing is preempted",
+    )
     args, flags = parser.parse_known_args()
+    flags = flags if args.default_cache else [*SMALL_CACHE, *flags]
     spec = shipped_config(args.method)
     if args.sampled_drafts:
         spec["draft_sample_method"] = "probabilistic"
@@ -139,12 +151,21 @@ def main():
         with serving([*command, *FLAGS, *flags], log) as (url, pid):
             try:
                 figures, problems = asyncio.run(
-                    soak(url, pid, args.requests, args.concurrency, rounds=8)
+                    soak(
+                        url,
+                        pid,
+                        args.requests,
+                        args.concurrency,
+                        rounds=8,
+                        preempts=not args.default_cache,
+                    )
                 )
             except Exception:
                 print(log.read_text()[-8000:], file=sys.stderr)
                 raise
-    report = Report("soak")
+    report = Report(
+        "soak-default-cache" if args.default_cache else "soak", module="soak"
+    )
     report.add(
         "acceptance, first and last",
         *figures["acceptance"],

@@ -44,11 +44,14 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """An engine collects garbage a dozen times, mostly walking what imports made.
 
-    Those objects are set aside for good, so vLLM may not set aside an engine's.
+    Those objects are set aside for good, so vLLM may not set aside an engine's. Without
+    a GPU no memory is measured, so only the young objects are collected at all.
     """
     gc.collect()
     gc.freeze()
     gc.freeze = gc.unfreeze = lambda: None
+    if not current_platform.is_cuda():
+        gc.collect = lambda generation=1, real=gc.collect: real(min(generation, 1))
 
 
 def pytest_runtest_setup(item):

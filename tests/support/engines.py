@@ -1,8 +1,10 @@
 """Starts small engines, and checks which classes serve in them."""
 
-import gc
 import os
 from contextlib import ExitStack, contextmanager
+from gc import (
+    collect,
+)  # This is the whole collection, which conftest.py takes from vLLM.
 from unittest.mock import patch
 
 from tests.support import DEVICE
@@ -81,7 +83,7 @@ def engine(target, spec=None, expect=OURS, burst="1", graphs=False, **options):
         if llm is not None:
             llm.llm_engine.engine_core.shutdown()
         del llm
-        gc.collect()
+        collect()
         cleanup_dist_env_and_memory()
         stack.close()
 

@@ -24,7 +24,7 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(log):
-    flags = *soak.FLAGS, "--per-request-spec-decode-metrics=summary"
+    flags = *soak.FLAGS, *soak.SMALL_CACHE, "--per-request-spec-decode-metrics=summary"
     # Many CPUs multiply in bf16 several times more slowly.
     flags += ("--dtype=float32",) if DEVICE.type == "cpu" else ()
     with serving([ROOT / "examples/serve.sh", *flags], log, user_environment()) as live:

@@ -34,6 +34,8 @@ class PortableWorker(Worker):
     def init_device(self) -> None:
         interpreter.install()
         replace_gpu_only_parts()
+        # Some of vLLM's helpers are compiled, and tracing them would gain nothing here.
+        torch.compiler.set_stance("force_eager")
         self.threads = torch.get_num_threads()
         self.device = torch.device("cpu")
         init_worker_distributed_environment(

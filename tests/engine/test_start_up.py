@@ -1,0 +1,84 @@
+"""On a GPU we start and answer wherever stock does, and keep its KV cache.
+
+The pair has Qwen3's vocabulary, which sets the warm-up's peak, and small random layers.
+"""
+
+import json
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import Qwen3Config
+
+from tests.support import run
+
+pytestmark = pytest.mark.gpu
+SHAPE = dict(
+    vocab_size=151_936,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    head_dim=128,
+    max_position_embeddings=8192,
+    dtype="bfloat16",
+)
+# The card in GiB, max_num_batched_tokens, max_num_seqs and K.
+VLLM_DEFAULTS = {
+    "serve, large card": (80, 8192, 1024),
+    "LLM, large card": (80, 16384, 1024),
+    "serve, small card": (24, 2048, 256),
+    "LLM, small card": (24, 8192, 256),
+}
+SETTINGS = {
+    **{
+        f"{name}, K={k}": (*each, k)
+        for name, each in VLLM_DEFAULTS.items()
+        for k in (7, 15)
+    },
+    # With these, vLLM's last dummy run has more than one row a request.
+    "512 tokens, 1024 requests": (80, 512, 1024, 7),
+    "2048 tokens, 1024 requests": (80, 2048, 1024, 7),
+    "1024 tokens, 256 requests": (80, 1024, 256, 7),
+    "1000 tokens, 333 requests": (80, 1000, 333, 7),
+}
+PEAK_GIB = 9  # Of one engine.
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    target, draft = (tmp_path_factory.mktemp(name) for name in ("target", "draft"))
+    layers = dict(architectures=["Qwen3ForCausalLM"], num_hidden_layers=4)
+    Qwen3Config(**SHAPE, **layers).save_pretrained(target)
+    layers = dict(
+        architectures=["DFlashDraftModel"], num_hidden_layers=1, block_size=16
+    )
+    taps = {"mask_token_id": 151_669, "target_layer_ids": [0, 2]}
+    Qwen3Config(**SHAPE, **layers, dflash_config=taps).save_pretrained(draft)
+
+    def start(side, card, tokens, requests, drafts):
+        flags = json.dumps(dict(max_num_batched_tokens=tokens, max_num_seqs=requests))
+        module = "-m", "tests.support.start_up"
+        result = run(sys.executable, *module, side, target, draft, drafts, card, flags)
+        found = re.search(r"RESULT (\d+)", result.stdout)
+        assert found, result.stdout[-3000:] + result.stderr[-5000:]
+        return int(found[1])
+
+    fitting = torch.cuda.mem_get_info()[0] // (PEAK_GIB << 30)
+    with ThreadPoolExecutor(max(min(fitting, len(os.sched_getaffinity(0))), 1)) as pool:
+        yield {
+            (name, side): pool.submit(start, side, *setting)
+            for name, setting in SETTINGS.items()
+            for side in ("trees", "chains", "stock")
+        }
+
+
+@pytest.mark.parametrize("side", ["trees", "chains"])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_starts_answers_and_keeps_the_cache(engines, name, side):
+    ours, stock = (engines[name, each].result() for each in (side, "stock"))
+    print(f"{name}, {side}: {ours} tokens of cache, {ours / stock:.2%} of stock's")
+    assert ours >= 0.98 * stock
