@@ -92,10 +92,8 @@ def check_defaults(llm):
 
 
 def start(side, target, spec):
-    if side.spec is None or "method" in side.spec:
-        spec = side.spec
-    else:
-        spec = spec | side.spec
+    uses_the_draft = side.spec is not None and "method" not in side.spec
+    spec = spec | side.spec if uses_the_draft else side.spec
     return EngineProcess(
         side.is_ours,
         str(target),

@@ -1,4 +1,4 @@
-"""What the serving benchmark compares: pairs of models, engines and kinds of traffic."""
+"""What the serving benchmark compares: pairs of models, engines and traffic."""
 
 import json
 from collections.abc import Callable

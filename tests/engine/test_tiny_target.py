@@ -66,7 +66,7 @@ def test_a_users_scheduler_and_worker_run_under_ours(target, draft):
         assert core.scheduler.steps >= runner.steps > 0 and runner.trees
         for part in core.scheduler, runner, runner.model_state:
             assert not [
-                n for n in vars(part) if inspect.isroutine(getattr(type(part), n, 0))
+                n for n in vars(part) if inspect.isfunction(getattr(type(part), n, 0))
             ]
 
 

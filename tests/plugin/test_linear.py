@@ -39,6 +39,7 @@ def test_few_rows_are_ours_and_many_are_the_bases(layer):
     assert torch.equal(layer(x), stock) and layer.weight.data_ptr() == weight
 
 
+@torch.compiler.set_stance("default")  # The portable worker turns compiling off.
 def test_one_compiled_graph_takes_both_ways(layer):
     graphs = []
 

@@ -8,6 +8,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.config.burst.methods import BurstConfig
 from vllm.config.burst.plan import get_plan
+from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.burst import use_small_batch_kernels
 from vllm.sequence import IntermediateTensors
@@ -94,7 +95,8 @@ class BurstModelRunner(GPUModelRunner):
             self.structured_outputs_worker = ChainGrammarWorker(
                 self.vocab_size, mask_stride=plan.depth + 1
             )
-        self._log_plan(speculator, why_chains)
+        if get_tp_group().is_first_rank:
+            self._log_plan(speculator, why_chains)
 
     def _log_plan(self, speculator: BurstSpeculator, why_chains: str | None) -> None:
         spec = speculator.speculative_config
@@ -110,7 +112,7 @@ class BurstModelRunner(GPUModelRunner):
             f"draft_head: {speculator.head.describe()}",
             *self.plan.describe(self.num_speculative_steps, why_chains),
         ]
-        logger.info_once("%s", "\n  ".join(lines))
+        logger.info("%s", "\n  ".join(lines))
 
     def initialize_kv_cache(
         self,
