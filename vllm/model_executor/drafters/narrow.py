@@ -72,7 +72,9 @@ class NarrowLinearMethod(UnquantizedLinearMethod):
             finally:
                 wide.data = wide.data.new_empty(0)
 
-        vars(weight)["weight_loader"] = load
+        # vLLM's direct reload refuses a new parameter that lacks `_ckpt`, its record of
+        # the layout to restore. There is none to restore, since `load` quantizes.
+        vars(weight).update(weight_loader=load, _ckpt=None)
         layer.weight, layer.weight_scale = weight, scales
 
     def apply(
