@@ -1,12 +1,25 @@
 """Quantized targets and drafts compute what their stored values stand for."""
 
-import pytest
+from types import SimpleNamespace
 
-from tests.support import tiny
+import pytest
+import torch
+
+from tests.support import relative_error, tiny
 from tests.support.drafts import SYNTHETIC, mean_error
-from tests.support.engines import EXACT, ON_GPU, configure, dflash, engine
+from tests.support.engines import (
+    EXACT,
+    ON_GPU,
+    OUR_DSPARK,
+    configure,
+    dflash,
+    dspark,
+    engine,
+)
 from tests.support.oracle import Oracle
 from tests.support.quantized import fp8_block, fp8_tensor, mxfp4, nvfp4, quantize
+from tests.support.speculators_drafts import SpeculatorsOracle
+from vllm.model_executor.drafters.head import ShortlistHead
 
 SHAPE = dict(hidden_size=128, intermediate_size=256)
 KEYS = "layers.1.self_attn.k_proj"
@@ -21,7 +34,8 @@ def pair(tmp_path):
 
 def error_of(oracle, target, spec):
     options = dict(dtype="bfloat16", skip_tokenizer_init=True)
-    with engine(target, spec | SYNTHETIC, **options) as llm:
+    spec = {"speculator_options": EXACT} | spec | SYNTHETIC
+    with engine(target, spec, **options) as llm:
         return mean_error(llm, oracle)
 
 
@@ -51,6 +65,43 @@ def test_small_batches_keep_their_activations_precision(pair):
 def test_a_draft_quantized_as_it_loads(pair):
     spec = dflash(pair[1], quantization="fp8")
     assert 0.03 < error_of(Oracle(*pair), pair[0], spec) < 0.2
+
+
+# Under these scales, an input of 1 would become 0.45 in FP8 and 0.27 in NVFP4.
+@pytest.mark.parametrize(
+    ("scheme", "algorithm", "input_scale"),
+    [(fp8_tensor, "FP8", 1e-3), (nvfp4, "NVFP4", 1e-4)],
+)
+def test_a_markov_table_is_read_whatever_its_input_scale(
+    target, tmp_path, scheme, algorithm, input_scale
+):
+    if ON_GPU and scheme is nvfp4:
+        pytest.skip("Hopper has no FP4 activations, and so reads no input scale")
+    oracle = SpeculatorsOracle(target, tmp_path, "dspark", markov_rank=128)
+    stored, expected = scheme(oracle.draft.markov_head.markov_w2.weight.data)
+    stored["input_scale"] = torch.tensor(input_scale)
+    stored = {f"markov_head.markov_w2.{k}": x.contiguous() for k, x in stored.items()}
+    tiny.rewrite(tmp_path, lambda tensors: tensors | stored)
+    config = dict(
+        quant_method="modelopt",
+        quant_algo=algorithm,
+        group_size=16,
+        ignore=["fc", "layers*", "lm_head"],
+    )
+    tiny.edit(tmp_path, {"transformer_layer_config.quantization_config": config})
+    spec = dspark(tmp_path, speculator_options=EXACT)
+    options = dict(dtype="bfloat16", skip_tokenizer_init=True)
+    with engine(target, spec, OUR_DSPARK, **options) as llm:
+        [model] = llm.collective_rpc(lambda worker: worker.get_draft_model())
+        table = model.compute_links(model.model.norm.weight[None]).following
+    assert relative_error(table, expected) < 0.01
+
+
+def test_a_head_that_its_method_transforms_gets_no_shortlist():
+    """compressed-tensors can store a head in 16 bits, and rotate its input."""
+    full = SimpleNamespace(scale=1.0, soft_cap=None, org_vocab_size=4096)
+    head = SimpleNamespace(weight=torch.ones(4096, 8), quant_method=object(), tp_size=1)
+    assert ShortlistHead(full, 4096, 1).why_not(head) == "it is quantized already"
 
 
 def without(draft, lost):

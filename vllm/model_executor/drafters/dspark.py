@@ -1,5 +1,7 @@
 """DSpark: the backbone under a Markov head, and a head that foresees acceptance."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 
@@ -9,6 +11,16 @@ from vllm.model_executor.drafters.dflash import DFlashDrafter
 from vllm.model_executor.drafters.links import LinkKind, Links
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+# A quantized table is read back by multiplying it with PROBE times the identity. Under
+# a dynamic scale or a scale of 1, FP8, int8 and FP4 activations all hold 6 exactly.
+PROBE = 6
+# The table sees no other input, so these values replace its calibrated ones.
+NEUTRAL_INPUT = {
+    "markov_head.markov_w2.input_scale": 1,
+    "markov_head.markov_w2.input_global_scale": 1,
+    "markov_head.markov_w2.input_zero_point": 0,
+}
 
 
 class MarkovHead(nn.Module):
@@ -42,8 +54,9 @@ class MarkovHead(nn.Module):
 
     def process_weights_after_loading(self) -> None:
         if (table := self.widened) is not None:
-            identity = torch.eye(self.rank, dtype=table.dtype, device=table.device)
-            table.copy_(self.markov_w2.quant_method.apply(self.markov_w2, identity).T)
+            probe = PROBE * torch.eye(self.rank, dtype=table.dtype, device=table.device)
+            product = self.markov_w2.quant_method.apply(self.markov_w2, probe)
+            table.copy_(product.T).div_(PROBE)
 
     def forward(self, hidden: torch.Tensor) -> Links:
         """Works out for all positions at once what no draft has a part in."""
@@ -79,6 +92,12 @@ class DSparkDrafter(DFlashDrafter):
         if draft.confidence_inputs:
             proj = nn.Linear(draft.confidence_inputs, 1, dtype=torch.float32)
             self.confidence_head = nn.ModuleDict({"proj": proj}).requires_grad_(False)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        super().load_weights(
+            (n, torch.full_like(x, NEUTRAL_INPUT[n]) if n in NEUTRAL_INPUT else x)
+            for n, x in weights
+        )
 
     def compute_links(self, hidden: torch.Tensor) -> Links:
         return self.markov_head(hidden)

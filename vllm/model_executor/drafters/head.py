@@ -15,10 +15,20 @@ from vllm.model_executor.kernels.burst.head import (
     candidates,
     keep_best,
 )
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+)
 
 # Rows scored exactly: a few times those wanted, within these bounds.
 FEWEST_SCORED, ENOUGH_SCORED, SPARES = 32, 128, 4
+
+
+def is_unquantized(head: nn.Module) -> bool:
+    """The weight's dtype cannot tell: a 16-bit one may need a scale or a rotation."""
+    method = getattr(head, "quant_method", None)
+    return isinstance(method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod)
 
 
 class ShortlistHead(nn.Module):
@@ -36,12 +46,11 @@ class ShortlistHead(nn.Module):
 
     def why_not(self, head: Any) -> str | None:
         """What keeps this from serving `head`. Every rank has the same answer."""
-        weight = getattr(head, "weight", None)
-        if weight is None or not weight.is_floating_point() or weight.itemsize < 2:
+        if not is_unquantized(head):
             return "it is quantized already"
         if getattr(head, "bias", None) is not None or self.scale <= 0:
             return "it has a bias or a negative scale"
-        fewest = self.tokens - (head.tp_size - 1) * len(weight)
+        fewest = self.tokens - (head.tp_size - 1) * len(head.weight)
         if 2 * self._hands(head) * PICKS * GROUP.value > fewest:
             return f"its vocabulary is small for a shortlist of {self.scored}"
         return None
@@ -52,6 +61,9 @@ class ShortlistHead(nn.Module):
     def refresh(self) -> None:
         for head, sketch in self.sketches.items():
             sketch.refresh(self._rows(head))
+
+    # vLLM calls this after each reload of the draft, in kernel format too.
+    process_weights_after_loading = refresh
 
     def forward(self, head: Any, hidden: torch.Tensor) -> Shortlist:
         rows, logits = candidates(
