@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,13 +12,16 @@ from safetensors.torch import load_file, save_file
 from transformers import Qwen3Config
 
 from tests.support.engines import configure
-from tests.support.tiny import edit
-from vllm.model_executor.drafters import checkpoint
+from tests.support.tiny import DFLASH2, edit
+from vllm.config import ModelConfig
+from vllm.model_executor.drafters import checkpoint, description
 from vllm.model_executor.drafters.description import (
+    DRAFT_ARCHITECTURES,
     DraftDescription,
     LayerMask,
     UnsupportedDraft,
 )
+from vllm.model_executor.models.registry import _VLLM_MODELS
 
 
 @pytest.fixture
@@ -44,6 +48,78 @@ def test_both_spellings_of_the_taps_mean_the_same_layers(describe):
         dflash_config={"mask_token_id": 1}, eagle_aux_hidden_state_layer_ids=[1, 3]
     )
     assert describe().tapped_layers == other.tapped_layers == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "normed"),
+    [
+        ({}, True),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 3]}, False),
+        ({"dflash_config": {}, "mask_token_id": 1, "target_layer_ids": [0, 2]}, False),
+        ({"dflash_config": {"mask_token_id": 1, "layer_ids": [1, 3]}}, False),
+        ({"eagle_aux_hidden_state_layer_ids": [1], "last_feature_normed": True}, True),
+        ({"last_feature_normed": False}, False),
+    ],
+    ids=["z-lab", "NVIDIA", "DeepSpec", "layer_ids", "asked for", "turned off"],
+)
+def test_only_z_labs_last_feature_is_normed(describe, changes, normed):
+    assert describe(**changes).last_tap_is_normed is normed
+
+
+def test_every_name_of_vllms_three_models_is_ours():
+    drafters = {
+        _VLLM_MODELS["DFlashDraftModel"]: "dflash",
+        _VLLM_MODELS["DFlash2DraftModel"]: "dflash2",
+        _VLLM_MODELS["Qwen3DSparkModel"]: "dspark",
+    }
+    named = {n: drafters[cls] for n, cls in _VLLM_MODELS.items() if cls in drafters}
+    assert named == DRAFT_ARCHITECTURES
+
+
+def test_every_number_that_is_read_is_refused_as_a_string(describe, monkeypatch):
+    read = set()
+
+    def noting(method):
+        return lambda keys, name, *rest: read.add(name) or method(keys, name, *rest)
+
+    for name in ("get", "__contains__"):
+        monkeypatch.setattr(description._Keys, name, noting(getattr(dict, name)))
+    nested = dict(DFLASH2, markov_rank=8, enable_confidence_head=True, layer_ids=[1])
+    for architecture in DRAFT_ARCHITECTURES:
+        describe(architectures=[architecture], dflash_config=nested, ptd_token_id=1)
+    read -= {"architectures", "speculators_model_type", "hidden_act", "layer_types"}
+    read -= {"markov_head_type", "dflash_config", "quantization_config"}
+    assert len(read) > 45
+    for key in read - {"rope_parameters"}:
+        with pytest.raises(ValueError, match=rf"\"1\" for 'dflash_config\.{key}'"):
+            describe(dflash_config={key: "1"})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("hidden_size", "64"),
+        ("block_size", "8"),
+        ("is_causal", "false"),
+        ("rope_parameters.rope_theta", "1e4"),
+        ("dflash_config.target_layer_ids", [0, "2"]),
+        ("aux_hidden_state_layer_ids", ["1", "3"]),
+        ("transformer_layer_config.rope_parameters.factor", "4"),
+    ],
+)
+def test_a_string_is_named_wherever_it_trips(target, copy, monkeypatch, key, value):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # vLLM retries a bad config.
+    if key.startswith(("aux", "transformer")):
+        as_speculators(copy, {})
+    with pytest.raises(ValueError, match=rf"{copy}/config\.json has .* for '{key}'"):
+        configure(target, edit(copy, {key: value}))
+
+
+def test_an_empty_config_is_named(target, copy, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    (copy / "config.json").write_text("")
+    with pytest.raises(ValueError, match=rf"{copy}/config\.json is not valid JSON"):
+        configure(target, copy)
 
 
 def test_sliding_layers_are_causal_unless_the_config_says_otherwise(describe):
@@ -119,6 +195,41 @@ def test_a_truncated_file_is_named(target, copy, kept):
         configure(target, copy)
 
 
+def test_absent_weights_are_named(target, copy):
+    save_file({}, copy / "model.safetensors")
+    with pytest.raises(ValueError, match=r"model\.safetensors .* holds no tensors"):
+        configure(target, copy)
+    (copy / "model.safetensors").unlink()
+    for name in ("mask_embedding.pt", "optimizer.pt"):
+        torch.save(torch.ones(64), copy / name)
+    with pytest.raises(ValueError, match=rf"{copy} has no weights: model\.safetensors"):
+        configure(target, copy)
+
+
+def test_weights_that_are_elsewhere_pass(target, copy, describe, monkeypatch):
+    checkpoint.check_folder(Path("someone/draft-on-the-hub"), describe())
+    (copy / "model.safetensors").unlink()
+
+    def pull(config, model, tokenizer):
+        """As vLLM leaves a model in object storage, whose config it has copied."""
+        config.model_weights = "s3://bucket/draft" if model == str(copy) else ""
+
+    monkeypatch.setattr(ModelConfig, "maybe_pull_model_tokenizer_for_runai", pull)
+    assert configure(target, copy).draft_model_config.model_weights
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.pt"])
+def test_a_file_of_torch_save_passes_if_it_is_whole(target, copy, tensors, name):
+    (copy / "model.safetensors").unlink()
+    for zipped in (False, True):
+        torch.save(tensors, copy / name, _use_new_zipfile_serialization=zipped)
+        assert configure(target, copy).num_speculative_tokens == 3
+    for kept in (1000, 0):
+        (copy / name).write_bytes((copy / name).read_bytes()[:kept])
+        with pytest.raises(ValueError, match=f"{name} is cut short or damaged"):
+            configure(target, copy)
+
+
 def test_only_the_shards_in_the_index_count(target, copy, tensors):
     files = {name: f"{len(name) % 2}.safetensors" for name in tensors}
     for file in set(files.values()):
@@ -129,7 +240,10 @@ def test_only_the_shards_in_the_index_count(target, copy, tensors):
     )
     assert configure(target, copy).num_speculative_tokens == 3
     (copy / "1.safetensors").unlink()
-    with pytest.raises(FileNotFoundError, match=r"1\.safetensors"):
+    with pytest.raises(ValueError, match=r"1\.safetensors is missing"):
+        configure(target, copy)
+    (copy / "model.safetensors.index.json").write_text("")
+    with pytest.raises(ValueError, match=r"index\.json is cut short or damaged"):
         configure(target, copy)
 
 
@@ -175,7 +289,7 @@ def test_speculators_causal_windows_leave_full_layers_two_way(target, copy):
     as_speculators(copy, mixed, sliding_window_non_causal=False)
     read = DraftDescription.parse(configure(target, copy).draft_model_config.hf_config)
     assert read.layers == (LayerMask(8, True), LayerMask(None, False))
-    assert not read.last_tap_is_normed
+    assert not read.last_tap_is_normed and read.embedding_scale == 1
 
 
 def test_a_reduced_vocabulary_needs_its_own_head(describe, tensors):

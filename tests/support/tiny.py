@@ -7,7 +7,12 @@ from pathlib import Path
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from safetensors.torch import load_file, save_file
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import (
+    Gemma4ForCausalLM,
+    Gemma4TextConfig,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+)
 
 VOCAB, MASK, DEPTH = 512, 511, 4
 SHAPE = dict(
@@ -44,6 +49,19 @@ def save_target(folder, **changes):
     torch.manual_seed(0)
     config = Qwen3Config(**SHAPE | changes, num_hidden_layers=DEPTH)
     return save(Qwen3ForCausalLM(config), folder)
+
+
+def save_gemma(folder):
+    """A target whose embedding is scaled by 8."""
+    torch.manual_seed(0)
+    config = Gemma4TextConfig(
+        **SHAPE,
+        num_hidden_layers=DEPTH,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        global_head_dim=64,
+        hidden_size_per_layer_input=0,
+    )
+    return save(Gemma4ForCausalLM(config), folder)
 
 
 def save_draft(folder, model=DFlashDraftModel, **changes):

@@ -44,13 +44,14 @@ class Backbone(nn.Module):
         super().__init__()
         self.draft = draft
         self.mask_token_id = draft.mask_token_id
-        self.embedding_scale = draft.embedding_scale
+        self.dtype = torch.get_default_dtype()
+        self.embedding_scale = draft.embedding_scale or 1.0
         self.embed_tokens = VocabParallelEmbedding(
             draft.vocab_size, draft.hidden_size, prefix=f"{prefix}.embed_tokens"
         )
         # In a prefill the anchor is a prompt token, which can be any of the target's.
         self.lacks_tokens = draft.vocab_size < vllm_config.model_config.get_vocab_size()
-        self.mask_embedding: nn.Parameter | None = None
+        self.mask_embedding: torch.Tensor | None = None
         self.fc = ReplicatedLinear(
             draft.feature_size,
             draft.hidden_size,
@@ -99,14 +100,13 @@ class Backbone(nn.Module):
             names += ["qkv_proj.bias"] if self.draft.attention_bias else []
         for name in names:
             parts = [attention.get_parameter(name) for attention in self.attentions]
-            if name not in self.stacks:
+            if name not in self.stacks or self.stacks[name].dtype != parts[0].dtype:
                 self.stacks[name] = parts[0].new_empty(len(parts), *parts[0].shape)
             for part, place in zip(parts, self.stacks[name], strict=True):
                 part.data = place.copy_(part.data)
 
     def narrow_weights(self, dtype: torch.dtype) -> int:
         count = narrow_layers(self, PROJECTIONS, dtype)
-        self.stacks.clear()
         self.process_weights_after_loading()
         return count
 
@@ -126,7 +126,7 @@ class Backbone(nn.Module):
     ) -> None:
         attentions = self.attentions
         first, k_norms = attentions[0], self.stacks["k_norm.weight"]
-        x = narrow(features.to(self.fc.params_dtype), input_dtype(self.fc))
+        x = narrow(features.to(self.dtype), input_dtype(self.fc))
         projected = self._project(project(self.fc, x, may_split=True))
         if slots and all(attention.fuses_write for attention in attentions):
             layers = list(map(BlockAttention.destination, attentions, slots))
@@ -162,7 +162,7 @@ class Backbone(nn.Module):
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         if self.lacks_tokens:
             input_ids = input_ids.clamp(max=self.embed_tokens.org_vocab_size - 1)
-        update = self.embed_tokens(input_ids)
+        update = self.embed_tokens(input_ids).to(self.dtype)
         if self.mask_embedding is not None:
             masked = input_ids[:, None] == self.mask_token_id
             update = torch.where(masked, self.mask_embedding, update)

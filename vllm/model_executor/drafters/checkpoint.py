@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.links import LinkKind
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.model_loader.weight_utils import (
-    filter_duplicate_safetensors_files,
+    filter_files_not_needed_for_inference,
+    get_safetensors_files_in_index,
 )
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
@@ -146,7 +148,7 @@ def read_tensors(
 def check_complete(names: set[str], draft: DraftDescription) -> None:
     """Raise if a tensor is missing that the target cannot lend."""
     optional = {"embed_tokens.weight"}
-    if not draft.reduces_vocabulary:
+    if not (draft.needs_d2t or (draft.reduces_vocabulary and "d2t" in names)):
         optional |= {"d2t"} if draft.has_own_head else {"d2t", "lm_head.weight"}
     if draft.hidden_size != draft.target_hidden_size:
         optional &= {"d2t"}
@@ -169,12 +171,39 @@ def check_offsets(d2t: torch.Tensor, draft: DraftDescription) -> None:
         )
 
 
+def safetensors_files(folder: Path) -> list[str]:
+    """Those that the folder's index lists, or else all that it holds."""
+    try:
+        listed = get_safetensors_files_in_index(str(folder), SAFE_WEIGHTS_INDEX_NAME)
+    except (ValueError, KeyError) as error:
+        raise _damaged(folder / SAFE_WEIGHTS_INDEX_NAME, error) from error
+    return sorted(listed or map(str, folder.glob("*.safetensors")))
+
+
+def _damaged(path: Path | str, cause: object) -> ValueError:
+    return ValueError(f"The draft's {path} is cut short or damaged: {cause}")
+
+
+def _check_pickles(folder: Path) -> None:
+    """Only their outer format is checked, since the loader reads their tensors."""
+    found = [*folder.glob("*.bin")] or [*folder.glob("*.pt")]
+    files = [str(path) for path in sorted(found) if path.name != MASK_FILE]
+    if not (files := filter_files_not_needed_for_inference(files)):
+        raise ValueError(
+            f"The draft's folder {folder} has no weights: model.safetensors is missing."
+        )
+    for path in files:
+        with open(path, "rb") as file:
+            if file.read(1) != pickle.PROTO and not zipfile.is_zipfile(file):
+                raise _damaged(path, "it is not a file that torch.save wrote.")
+
+
 def check_folder(folder: Path, draft: DraftDescription) -> None:
-    """Find in the safetensors headers what loading them would refuse."""
-    files = [str(path) for path in sorted(folder.glob("*.safetensors"))]
-    files = filter_duplicate_safetensors_files(
-        files, str(folder), SAFE_WEIGHTS_INDEX_NAME
-    )
+    """Find in the files' headers what loading them would refuse."""
+    if not folder.is_dir():  # It is a name on the hub, and is checked as it loads.
+        return
+    if not (files := safetensors_files(folder)):
+        return _check_pickles(folder)
     outlines, narrow = [], []
     for path in files:
         try:
@@ -186,13 +215,14 @@ def check_folder(folder: Path, draft: DraftDescription) -> None:
                 narrow += [n for n in shapes if file.get_slice(n).get_dtype() in NARROW]
                 if draft.reduces_vocabulary and "d2t" in shapes:
                     check_offsets(file.get_tensor("d2t"), draft)
+        except FileNotFoundError as error:
+            raise ValueError(f"The draft's {path} is missing.") from error
         except SafetensorError as error:
-            raise ValueError(
-                f"The draft's {path} is cut short or damaged: {error}"
-            ) from error
+            raise _damaged(path, error) from error
+        if not shapes and len(files) == 1:
+            raise _damaged(path, "it holds no tensors.")
         outlines += [(n, torch.empty(s, device="meta")) for n, s in shapes.items()]
-    if files:
-        check_complete({name for name, _ in read_tensors(outlines, draft)}, draft)
+    check_complete({name for name, _ in read_tensors(outlines, draft)}, draft)
     if draft.is_quantized:
         _check_scaled(narrow, [name for name, _ in outlines])
 

@@ -1,7 +1,10 @@
 """What a draft checkpoint is. Nothing else in an engine reads a draft's config."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from transformers import PreTrainedConfig
@@ -9,7 +12,7 @@ from transformers import PreTrainedConfig
 from vllm.config import ModelConfig
 from vllm.model_executor.drafters.links import LinkKind
 from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, try_get_local_file
 
 DEFAULT_ROPE_BASE = 1_000_000
 MASK_KEYS = ("mask_token_id", "dspark_noise_token_id", "pard_token", "ptd_token_id")
@@ -21,7 +24,34 @@ TAP_KEYS = {
     "dspark_target_layer_ids": 1,
     "layer_ids": 0,
 }
-DFLASH2_ARCHITECTURE, DSPARK_ARCHITECTURE = "DFlash2DraftModel", "Qwen3DSparkModel"
+# Every name under which vLLM registers one of the three models, and its drafter.
+DRAFT_ARCHITECTURES: dict[str, str] = {
+    "DFlashDraftModel": "dflash",
+    "MuseGlimmerAssistantModel": "dflash",
+    "DFlashMuseGlimmerAssistantModel": "dflash",
+    "DFlash2DraftModel": "dflash2",
+    "Qwen3DSparkModel": "dspark",
+    "Qwen3OmniDSparkModel": "dspark",
+}
+# The nested objects of config.json that we read.
+ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
+SECTIONS = ("transformer_layer_config", "dflash_config", "eagle_config", *ROPE_SECTIONS)
+# The keys that we read whose values are numbers, booleans or lists of numbers.
+NUMERIC_KEYS = re.compile(
+    "|".join([*MASK_KEYS, *TAP_KEYS, "aux_hidden_state_layer_ids"])
+    + r"""
+    | (hidden|target_hidden|intermediate|vocab|draft_vocab|block|dspark_block)_size
+    | num_(hidden_layers|attention_heads|key_value_heads) | head_dim | rms_norm_eps
+    | attention_(bias|value_scale) | (add_swa_)?attention_sink_bias
+    | (is_)?causal | use_swa | swa_window_size | sliding_window(_non_causal)?
+    | max_position_embeddings | rope_theta | partial_rotary_factor | is_neox_style
+    | use_aux_hidden_state | last_feature_normed | sample_from_anchor | has_own_lm_head
+    | (input_embedding|logit)_scale | output_multiplier | final_logit_softcapping
+    | conv_(kernel|group)_size | selector_(rank|top_k) | markov_rank | dspark_draft_topk
+    | enable_confidence_head | confidence_head_with_markov
+    """,
+    re.VERBOSE,
+)
 MARKOV_KINDS = {
     "vanilla": LinkKind.VANILLA,
     "gated": LinkKind.GATED,
@@ -112,13 +142,16 @@ class DraftDescription:
     # Entry n is the target's residual stream after n layers.
     tapped_layers: tuple[int, ...]
     # z-lab trains on transformers' hidden states, whose last has passed the final norm.
+    # Other trainers, like stock, take the residual stream before that norm.
     last_tap_is_normed: bool
     target_hidden_size: int
     vocab_size: int
     head_vocab_size: int
     has_own_head: bool
     mask_token_id: int
-    embedding_scale: float
+    # The factor on the table's rows. None leaves it to the table: 1 for the draft's
+    # own, and for a borrowed one the factor that the target's embedding applies.
+    embedding_scale: float | None
     logit_scale: float
     logit_cap: float | None
     convolution: ConvShape | None = None
@@ -130,6 +163,7 @@ class DraftDescription:
     @classmethod
     def parse(cls, config: PreTrainedConfig) -> Self:
         """Read a z-lab, DeepSpec or `speculators` config, as vLLM has loaded it."""
+        check_numbers(config.to_dict(), "config.json")
         keys = _Keys(config)
         need = keys.need
         if not keys.get("use_aux_hidden_state", True):
@@ -139,9 +173,9 @@ class DraftDescription:
         multiplier = keys.get("output_multiplier", 1.0)
         cap = keys.get("final_logit_softcapping")
         heads: dict[str, Any] = {}
-        if DFLASH2_ARCHITECTURE in keys.get("architectures", ()):
+        if (drafter := drafter_of(keys)) == "dflash2":
             heads = _dflash2_parts(keys)
-        elif DSPARK_ARCHITECTURE in keys.get("architectures", ()):
+        elif drafter == "dspark":
             heads = _dspark_parts(keys)
         return cls(
             hidden_size=hidden_size,
@@ -162,13 +196,16 @@ class DraftDescription:
             rope_is_neox=keys.get("is_neox_style", True),
             max_positions=need("max_position_embeddings"),
             tapped_layers=_tapped_layers(keys),
-            last_tap_is_normed=keys.get("last_feature_normed", not from_speculators),
+            last_tap_is_normed=keys.get("last_feature_normed", _has_z_labs_taps(keys)),
             target_hidden_size=keys.get("target_hidden_size", hidden_size),
             vocab_size=need("vocab_size"),
             head_vocab_size=need("draft_vocab_size", "vocab_size"),
             has_own_head=keys.get("has_own_lm_head", False),
             mask_token_id=need(*MASK_KEYS),
-            embedding_scale=keys.get("input_embedding_scale", 1.0),
+            # `speculators` trains on the target's table as it is stored.
+            embedding_scale=keys.get(
+                "input_embedding_scale", 1.0 if from_speculators else None
+            ),
             # The multiplier comes before the cap, and `logit_scale` here after it.
             logit_scale=multiplier * keys.get("logit_scale", 1.0),
             logit_cap=cap / multiplier if cap and cap > 0 else None,
@@ -187,6 +224,11 @@ class DraftDescription:
     @property
     def reduces_vocabulary(self) -> bool:
         return self.head_vocab_size != self.vocab_size
+
+    @property
+    def needs_d2t(self) -> bool:
+        """A head needs no map if it only leaves out added tokens, such as the mask."""
+        return self.head_vocab_size < self.vocab_size * (1 - VOCABULARY_SLACK)
 
     def check_fits(
         self, hidden_size: int, num_layers: int, vocab_size: int | None = None
@@ -214,6 +256,55 @@ class DraftDescription:
                 f"The draft's vocab_size is {self.vocab_size}, but the target's is "
                 f"{vocab_size}. Use a draft that was trained for this target."
             )
+
+
+def drafter_of(config: Mapping[str, Any]) -> str | None:
+    """Which of our drafters a config.json is for, before or after vLLM converts it."""
+    if (kind := config.get("speculators_model_type")) in DRAFT_ARCHITECTURES.values():
+        return kind
+    [name, *_] = config.get("architectures") or [""]
+    if name == "DSparkDraftModel" and config.get("model_type") == "qwen3":
+        return "dspark"
+    return DRAFT_ARCHITECTURES.get(name)
+
+
+def config_values(config: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """Yield each value after its key and the path to it, such as "dflash_config."."""
+    for key, value in config.items():
+        if key in SECTIONS and isinstance(value, dict):
+            for path, inner_key, inner_value in config_values(value):
+                yield f"{key}.{path}", inner_key, inner_value
+        elif value is not None:
+            yield "", key, value
+
+
+def check_numbers(config: Mapping[str, Any], file: str | Path) -> None:
+    """Raise if a number or a boolean that we read is written as a string."""
+    for path, key, value in config_values(config):
+        in_rope = path.rstrip(".").endswith(ROPE_SECTIONS) and not key.endswith("type")
+        items = value if isinstance(value, list) else [value]
+        if (in_rope or NUMERIC_KEYS.fullmatch(key)) and str in map(type, items):
+            raise ValueError(
+                f"The draft's {file} has {json.dumps(value)} for {path + key!r}. "
+                "Write numbers, true and false without quotes."
+            )
+
+
+def check_saved_config(model: str, revision: str | None = None) -> None:
+    """Check a config.json that is local or in the hub's cache, without fetching it.
+
+    vLLM and transformers compute with some values before `parse` sees them, and
+    their errors then name neither the file nor the key.
+    """
+    file = try_get_local_file(model, "config.json", revision)
+    if not isinstance(file, Path):
+        return
+    try:
+        saved = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"The draft's {file} is not valid JSON: {error}") from error
+    if drafter_of(saved):
+        check_numbers(saved, file)
 
 
 def trained_block_size(source: ModelConfig) -> int | None:
@@ -274,6 +365,12 @@ def _dspark_parts(keys: _Keys) -> dict[str, Any]:
         extra = rank if keys.get("confidence_head_with_markov") else 0
         parts["confidence_inputs"] = keys.need("hidden_size") + extra
     return parts
+
+
+def _has_z_labs_taps(keys: Mapping[str, Any]) -> bool:
+    """A draft that was made for stock names its layers in vLLM's own key as well."""
+    nested = keys.get("dflash_config", {}).get("target_layer_ids")
+    return bool(nested) and not keys.get("eagle_aux_hidden_state_layer_ids")
 
 
 def _tapped_layers(keys: Mapping[str, Any]) -> tuple[int, ...]:

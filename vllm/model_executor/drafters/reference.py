@@ -15,15 +15,21 @@ from vllm.model_executor.kernels.burst.block_conv import block_conv_reference
 
 
 class ReferenceDrafter:
-    """`tensors` go by their public names, and include what the target lends."""
+    """`tensors` go by their public names, and include what the target lends.
+
+    `table_scale` is the factor on the embedding where the draft's config gives none.
+    """
 
     def __init__(
         self,
         draft: DraftDescription,
         tensors: Mapping[str, torch.Tensor],
         mask_embedding: torch.Tensor | None = None,
+        table_scale: float = 1.0,
     ):
         self.draft, self.tensors = draft, tensors
+        self.embedding_scale = draft.embedding_scale or table_scale
+        self.d2t = tensors.get("d2t") if draft.reduces_vocabulary else None
         table = tensors["embed_tokens.weight"]
         mask = table[draft.mask_token_id] if mask_embedding is None else mask_embedding
         self.mask_embedding = mask.to(table)
@@ -50,7 +56,7 @@ class ReferenceDrafter:
         table = self.tensors["embed_tokens.weight"]
         x = self.mask_embedding.repeat(len(anchors), width, 1)
         x[:, 0] = table[tokens[anchors].clamp(max=len(table) - 1)]
-        x = x.flatten(0, 1) * self.draft.embedding_scale
+        x = x.flatten(0, 1) * self.embedding_scale
         offsets = torch.arange(width, device=x.device)
         positions = (anchors[:, None] + offsets).flatten()
         starts = anchors.repeat_interleave(width)[:, None]
@@ -91,7 +97,7 @@ class ReferenceDrafter:
     def head_tokens(self) -> torch.Tensor:
         head = self.tensors["lm_head.weight"]
         rows = torch.arange(len(head), device=head.device)
-        return rows + self.tensors["d2t"] if self.draft.reduces_vocabulary else rows
+        return rows if self.d2t is None else rows + self.d2t
 
     def walk_inputs(self, hidden: torch.Tensor) -> tuple[Shortlist, Links]:
         """Of DFlash2 and DSpark, from [anchors * K, hidden size]."""
@@ -99,8 +105,7 @@ class ReferenceDrafter:
         assert shape is not None
         logits = self.logits(hidden)
         best, rows = logits.topk(min(shape.shortlist, logits.shape[1]))
-        d2t = tensors["d2t"] if self.draft.reduces_vocabulary else None
-        shortlist = Shortlist(rows, best, d2t)
+        shortlist = Shortlist(rows, best, self.d2t)
         if shape.kind == LinkKind.SELECTOR:
             return shortlist, Links(
                 shape.kind,
