@@ -8,10 +8,12 @@ from vllm.logger import init_logger
 
 BASE_VERSION = "0.36.0"
 SWITCH = "VLLM_BURST"
+STOCK_MODELS = {
+    "dflash": f"{__name__}.stock_model:StockDFlashModel",
+    "dflash2": f"{__name__}.stock_model:StockDFlash2Model",
+    "dspark": f"{__name__}.stock_model:StockDSparkModel",
+}
 MODELS = {
-    "DFlashDraftModel": f"{__name__}.stock_model:StockDFlashModel",
-    "DFlash2DraftModel": f"{__name__}.stock_model:StockDFlash2Model",
-    "Qwen3DSparkModel": f"{__name__}.stock_model:StockDSparkModel",
     "BurstDFlashModel": "vllm.model_executor.drafters.dflash:DFlashDrafter",
     "BurstDFlash2Model": "vllm.model_executor.drafters.dflash2:DFlash2Drafter",
     "BurstDSparkModel": "vllm.model_executor.drafters.dspark:DSparkDrafter",
@@ -59,12 +61,15 @@ def register() -> None:
         return
 
     from vllm import ModelRegistry, envs
+    from vllm.model_executor.drafters.description import DRAFT_ARCHITECTURES
     from vllm.plugins.burst import collapse, defaults, metrics, preflight, scheduler
     from vllm.v1.worker.gpu.spec_decode import speculator_config
 
     is_enabled()  # Refuse a bad value at start-up.
     # vLLM warns about, or refuses, any VLLM_* variable that it does not know.
     envs.environment_variables[SWITCH] = is_enabled
+    for architecture, drafter in DRAFT_ARCHITECTURES.items():
+        ModelRegistry.register_model(architecture, STOCK_MODELS[drafter])
     for architecture, model in MODELS.items():
         ModelRegistry.register_model(architecture, model)
     for method, (config, model_types) in DRAFTS_INSIDE_TARGETS.items():

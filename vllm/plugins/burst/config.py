@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from vllm.logger import init_logger
 from vllm.model_executor.drafters.description import (
-    DSPARK_ARCHITECTURE,
+    DRAFT_ARCHITECTURES,
     DraftDescription,
     UnsupportedDraft,
     restore_dropped_keys,
@@ -158,7 +158,7 @@ class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ign
     @classmethod
     def describe(cls, spec: "SpeculativeConfig") -> DraftDescription | None:
         architecture = spec.draft_model_config.architecture
-        if architecture == DSPARK_ARCHITECTURE:
+        if DRAFT_ARCHITECTURES.get(architecture) == "dspark":
             return super().describe(spec)
         if architecture != "DSparkDraftModel":  # The one inside DeepSeek-V4.
             raise UnsupportedDraft(architecture)

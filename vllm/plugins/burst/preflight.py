@@ -7,6 +7,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
+from vllm.model_executor.drafters.description import check_saved_config
 from vllm.plugins.burst import SWITCH, is_enabled
 
 logger = init_logger(__name__)
@@ -31,9 +32,10 @@ def review(config: VllmConfig) -> None:
             name = spec.draft_model_config.architecture
         logger.info("vllm-burst is inactive: stock vLLM serves %s.", name)
     elif not reason_for_stock(config):
-        # A draft on the hub has no folder yet, and is checked as it loads.
+        # A draft in object storage has a local folder, but no weights in it.
         draft = method.describe(spec)
-        if draft and draft_load_format(config) not in ("dummy", "pt"):
+        is_local = not spec.draft_model_config.model_weights
+        if draft and is_local and draft_load_format(config) not in ("dummy", "pt"):
             check_folder(Path(spec.draft_model_config.model), draft)
 
 
@@ -42,8 +44,13 @@ def install() -> None:
     create = EngineArgs.create_engine_config
 
     @wraps(create)
-    def create_and_review(*args: Any, **named: Any) -> VllmConfig:
-        config = create(*args, **named)
+    def create_and_review(self: EngineArgs, *args: Any, **named: Any) -> VllmConfig:
+        try:
+            config = create(self, *args, **named)
+        finally:  # vLLM has now fetched the draft's config, and may have tripped on it.
+            spec = self.speculative_config or {}
+            if is_enabled() and spec.get("model"):
+                check_saved_config(spec["model"], spec.get("revision"))
         review(config)
         return config
 

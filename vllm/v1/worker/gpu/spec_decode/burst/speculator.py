@@ -33,6 +33,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.loading import load_drafter
 from vllm.v1.worker.gpu.spec_decode.burst.planning import PlanningSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
+from vllm.v1.worker.gpu.spec_decode.dflash.utils import with_draft_dtype
 
 # A budget seldom gives a few requests more rows than this between them.
 USUAL_ROWS = 256
@@ -97,7 +98,7 @@ class BlockSpeculator(PlanningSpeculator):
         config = super().attn_vllm_config
         config.attention_config = copy.copy(config.attention_config)
         config.attention_config.use_non_causal = self.draft.has_non_causal_layer
-        return config
+        return with_draft_dtype(config, self.model.model.dtype)
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)
