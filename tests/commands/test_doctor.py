@@ -1,6 +1,7 @@
 """The doctor's verdicts, and the whole command."""
 
 import json
+import sys
 
 import pytest
 
@@ -8,9 +9,10 @@ from tests.support import SMOLLM2, run, tiny
 from tests.support.engines import ON_GPU
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.acceptance import Acceptance
-from vllm.entrypoints.burst.doctor import BUILT_IN, YOURS, search
+from vllm.entrypoints.burst.doctor import BUILT_IN, YOURS, examination, search
 from vllm.entrypoints.burst.doctor.diagnosis import ENGINE, FIXED, REFERENCE, Diagnosis
-from vllm.entrypoints.burst.doctor.examination import examine
+from vllm.entrypoints.burst.doctor.examination import examine, speculation
+from vllm.entrypoints.burst.main import main
 from vllm.entrypoints.burst.prompt_file import Prompt
 from vllm.model_executor.drafters.backbone import Backbone
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
@@ -60,10 +62,28 @@ def test_files_that_do_not_fit_need_no_engine(target, tmp_path):
     assert broken.verdict == "checkpoint" and "fc.weight" in broken.finding
 
 
+def test_a_damaged_config_is_a_verdict(target, tmp_path):
+    draft = tiny.edit(tiny.save_draft(tmp_path), {"hidden_size": "64"})
+    broken = examine(EngineArgs(target), draft, {}, 8)
+    assert broken.verdict == "checkpoint" and "'hidden_size'" in broken.finding
+
+
+def test_the_method_goes_by_the_architecture(target, tmp_path):
+    config = {"architectures": ["MuseGlimmerAssistantModel"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert speculation(EngineArgs(target), str(tmp_path))["method"] == "dflash"
+
+
 def test_an_engine_that_feeds_the_draft_wrongly(monkeypatch):
     def write_context(backbone, features, *rest, real=Backbone.write_context):
         real(backbone, features.flip(1), *rest)
 
+    def decode_once(*args, real=examination.decode):
+        decoded[:] = decoded or real(*args)
+        return decoded
+
+    decoded = []
+    monkeypatch.setattr(examination, "decode", decode_once)
     monkeypatch.setattr(Backbone, "write_context", write_context)
     monkeypatch.setattr(search, "MOST_FAULTS", 0)
     prompts = {BUILT_IN: [Prompt.from_text("", "Write a function that adds numbers.")]}
@@ -85,6 +105,10 @@ def test_a_healthy_pair_exits_with_0():
     assert (ON_GPU or engine == reference) and engine["tokens_a_step"] > 2
 
 
-def test_any_other_verdict_exits_with_1(target):
-    result = run("vllm-burst", "doctor", target, SHIPPED_DRAFTS["dflash"])
-    assert result.returncode == 1 and result.stdout.startswith("Verdict: target.")
+def test_any_other_verdict_exits_with_1(target, monkeypatch, capfd):
+    # Without --verbose, the command would silence this process's log for good.
+    words = ["doctor", target, str(SHIPPED_DRAFTS["dflash"]), "--verbose"]
+    monkeypatch.setattr(sys, "argv", ["vllm-burst", *words])
+    with pytest.raises(SystemExit, match=r"^1$"):
+        main()
+    assert "Verdict: target." in capfd.readouterr().out

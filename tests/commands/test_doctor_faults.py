@@ -19,6 +19,7 @@ from vllm.entrypoints.burst.doctor.examination import speculation
 from vllm.entrypoints.burst.doctor.recording import Recorder, Text
 from vllm.entrypoints.burst.doctor.second_opinion import SecondOpinion
 from vllm.entrypoints.burst.prompt_file import read_prompts
+from vllm.model_executor.drafters.reference import ReferenceDrafter
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 
 pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
@@ -54,6 +55,21 @@ def recorded():
     return recorder.record(texts, range(DEPTH + 1)), recorder.lent
 
 
+@pytest.fixture(autouse=True)
+def small_head(recorded, monkeypatch):
+    """Scores only the commonest tokens and the texts' own, which halves the time."""
+    recordings, lent = recorded
+    rows = torch.cat([torch.arange(4096), *(r.tokens for r in recordings)]).unique()
+    table = lent.tensors["lm_head.weight"]
+    head = table[rows]
+
+    def logits(_, hidden):
+        scores = hidden.new_full((*hidden.shape[:-1], len(table)), -torch.inf)
+        return scores.index_copy_(-1, rows, hidden @ head.T)
+
+    monkeypatch.setattr(ReferenceDrafter, "logits", logits)
+
+
 @pytest.fixture
 def plant(tmp_path):
     def plant(name, edits):
@@ -64,7 +80,8 @@ def plant(tmp_path):
 
 @pytest.fixture
 def one_fault(monkeypatch):
-    """Spares the search for a second."""
+    """Spares the search for a second, and most of the mask tokens."""
+    monkeypatch.setattr(f"{SecondOpinion.__module__}.MOST_MASK_TOKENS", 2)
     monkeypatch.setattr(search, "MOST_FAULTS", 1)
 
 
@@ -94,6 +111,24 @@ def restored(second_opinion):
 def test_a_wrong_key(plant, recorded, one_fault, name, fault, key, wrong, right):
     folder = plant(name, {key: wrong})
     assert restored(opinion(folder, recorded)) == {fault: {key: right}}
+
+
+def test_a_draft_trained_on_the_unscaled_table(plant, recorded, one_fault):
+    recordings, lent = recorded
+    like_gemma = recordings, replace(lent, embedding_scale=24.0)
+    assert restored(opinion(plant("dflash", {}), like_gemma)) == {
+        "embedding scale": {"input_embedding_scale": 1}
+    }
+
+
+def test_a_draft_trained_without_yarns_amplitude(plant, recorded, one_fault):
+    """This draft tolerates YaRN's usual amplitude of 1.4, so it gets a larger one."""
+    yarn = dict(rope_type="yarn", factor=64.0, original_max_position_embeddings=8192)
+    yarn |= dict(rope_theta=100_000, attention_factor=3.0)
+    folder = plant("dflash", {"rope_parameters": yarn})
+    assert restored(opinion(folder, recorded)) == {
+        "YaRN amplitude": {"rope_parameters.attention_factor": 1}
+    }
 
 
 def test_two_faults_at_once_and_no_third(plant, recorded):

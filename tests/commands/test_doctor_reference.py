@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 from tests.support import relative_error, tiny
 from tests.support.drafts import WINDOWED
@@ -12,7 +13,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.doctor import BUILT_IN
 from vllm.entrypoints.burst.doctor.examination import second_opinion, speculation
-from vllm.entrypoints.burst.doctor.recording import Text
+from vllm.entrypoints.burst.doctor.recording import Recorder, Text
 from vllm.entrypoints.burst.doctor.second_opinion import wiring_of
 
 WIDE = WINDOWED | {"sliding_window": 128}
@@ -33,6 +34,8 @@ def speculators(method, **options):
 DRAFTS = {
     "windows, last layer": z_lab(tiny.save_draft, dflash_config=LAST_LAYER, **WINDOWED),
     "YaRN": z_lab(tiny.save_draft, rope_parameters=YARN),
+    "Gemma": z_lab(tiny.save_draft),
+    "Gemma, speculators": speculators("dflash"),
     "DFlash2": z_lab(tiny.save_dflash2),
     "reduced vocabulary": speculators("dflash", layers=WIDE, draft_vocab_size=128),
     "DSpark, gated": speculators("dspark", markov_head_type="gated", layers=WIDE),
@@ -56,6 +59,8 @@ def opinion_on(target, folder, depth):
 
 @pytest.mark.parametrize("name", DRAFTS)
 def test_it_drafts_as_the_trainers_do(target, tmp_path, name):
+    if "Gemma" in name:
+        target = tiny.save_gemma(tmp_path / "target")
     oracle, depth = DRAFTS[name](target, tmp_path), 7 + ("DSpark" in name)
     text, opinion = opinion_on(target, tmp_path, depth)
     replay, wiring, [recording] = (
@@ -73,12 +78,20 @@ def test_it_drafts_as_the_trainers_do(target, tmp_path, name):
             assert relative_error(drafter.logits(own), expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["windows, last layer", "DSpark, gated"])
+def test_a_quantized_head_is_not_read_as_plain_numbers(target, draft):
+    recorder = Recorder(configure(target, draft, 3).model_config, "cpu")
+    head = recorder.target.lm_head.weight
+    head.data = head.data.to(torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match="quantized embedding or head"):
+        _ = recorder.lent
+
+
+@pytest.mark.parametrize("name", ["windows, last layer", "YaRN", "DSpark, gated"])
 def test_a_printed_edit_gives_the_wiring_that_was_tried(target, tmp_path, name):
     DRAFTS[name](target, folder := tmp_path / "draft")
     _, opinion = opinion_on(target, folder, 3)
     suspects = {each.name: each for each in opinion.suspects.of(opinion.wiring)}
-    assert len(suspects) >= 6
+    assert len(suspects) >= 7 and ("YaRN amplitude" in suspects) == (name == "YaRN")
     for index, suspect in enumerate(suspects.values()):
         edited = tiny.edit(
             shutil.copytree(folder, tmp_path / str(index)), suspect.edits

@@ -15,7 +15,11 @@ from vllm.entrypoints.burst.doctor.diagnosis import ENGINE, Diagnosis
 from vllm.entrypoints.burst.doctor.recording import Recorder, Text
 from vllm.entrypoints.burst.doctor.second_opinion import SecondOpinion, wiring_of
 from vllm.entrypoints.burst.prompt_file import Prompt
-from vllm.model_executor.drafters.description import WrongTarget
+from vllm.model_executor.drafters.description import (
+    WrongTarget,
+    check_saved_config,
+    drafter_of,
+)
 from vllm.plugins.burst.config import BurstConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.v1.worker.gpu.spec_decode.burst.options import DRAFT_CHAINS
@@ -87,10 +91,11 @@ def speculation(arguments: EngineArgs, draft: str) -> dict[str, Any]:
     """The user's speculative config, with what it lacks taken from the draft."""
     given = engines.speculation_of(arguments)
     spec = {key: value for key, value in given.items() if key not in IGNORED}
+    check_saved_config(draft, spec.get("revision"))
     saved = get_hf_file_to_dict("config.json", draft, spec.get("revision"))
     if saved is None:
         raise ValueError(f"The draft {draft!r} has no config.json, or does not exist.")
-    kind = f"{saved.get('speculators_model_type')} {saved.get('architectures')}".lower()
+    kind = drafter_of(saved) or str(saved.get("architectures")).lower()
     method: str | None
     if draft == arguments.model:
         spec.pop("model", None)

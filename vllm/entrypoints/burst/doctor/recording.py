@@ -36,6 +36,14 @@ class Recording:
         return torch.cat([streams[n] for n in draft.tapped_layers], 1).float()
 
 
+@dataclass(frozen=True, eq=False)
+class Lent:
+    """What a draft borrows from its target, unless it has its own."""
+
+    tensors: dict[str, torch.Tensor]
+    embedding_scale: float
+
+
 class Recorder:
     def __init__(self, source: ModelConfig, device: torch.device):
         target = AutoModelForCausalLM.from_pretrained(
@@ -47,12 +55,15 @@ class Recorder:
         self.target = cast(Any, target).to(device).requires_grad_(False)
 
     @property
-    def lent(self) -> dict[str, torch.Tensor]:
-        """What a draft borrows, unless it has its own."""
-        return {
-            "embed_tokens.weight": self.target.get_input_embeddings().weight,
+    def lent(self) -> Lent:
+        embedding = self.target.get_input_embeddings()
+        tensors = {
+            "embed_tokens.weight": embedding.weight,
             "lm_head.weight": self.target.get_output_embeddings().weight,
         }
+        if any(x.itemsize == 1 or not x.is_floating_point() for x in tensors.values()):
+            raise ValueError("it does not read a quantized embedding or head.")
+        return Lent(tensors, float(getattr(embedding, "embed_scale", 1)))
 
     def record(self, texts: Sequence[Text], taps: Collection[int]) -> list[Recording]:
         """The tapped layers, and their neighbours."""

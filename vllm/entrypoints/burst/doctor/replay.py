@@ -8,13 +8,12 @@ from pathlib import Path
 import torch
 
 from vllm.config import ModelConfig
-from vllm.entrypoints.burst.doctor.recording import Recording
+from vllm.entrypoints.burst.doctor.recording import Lent, Recording
 from vllm.model_executor.drafters import checkpoint
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.reference import ReferenceDrafter
 from vllm.model_executor.model_loader.weight_utils import (
     download_weights_from_hf,
-    filter_duplicate_safetensors_files,
     safetensors_weights_iterator,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors
@@ -41,23 +40,18 @@ def read_draft(source: ModelConfig, downloads: str | None) -> dict[str, torch.Te
         folder = download_weights_from_hf(
             folder, downloads, ["*.safetensors"], source.revision
         )
-    files = [str(path) for path in sorted(Path(folder).glob("*.safetensors"))]
-    if not files:
+    if not (files := checkpoint.safetensors_files(Path(folder))):
         raise ValueError("it reads only safetensors files")
-    files = filter_duplicate_safetensors_files(
-        files, folder, checkpoint.SAFE_WEIGHTS_INDEX_NAME
-    )
     return dict(safetensors_weights_iterator(files, use_tqdm_on_load=False))
 
 
 class Replay:
-    def __init__(
-        self, tensors: Mapping[str, torch.Tensor], depth: int, device: torch.device
-    ):
-        self.depth = depth
+    def __init__(self, own: Mapping[str, torch.Tensor], lent: Lent, depth: int):
+        self.depth, device = depth, lent.tensors["lm_head.weight"].device
+        self.table_scale = 1.0 if "embed_tokens.weight" in own else lent.embedding_scale
         self.tensors = {
             name: x.to(device, torch.float32 if x.is_floating_point() else None)
-            for name, x in tensors.items()
+            for name, x in {**lent.tensors, **own}.items()
         }
         self.accepted = cache(self._accepted)
 
@@ -94,7 +88,9 @@ class Replay:
         return total
 
     def _drafter(self, wiring: Wiring) -> ReferenceDrafter:
-        return ReferenceDrafter(wiring.draft, self.tensors, wiring.mask_embedding)
+        return ReferenceDrafter(
+            wiring.draft, self.tensors, wiring.mask_embedding, self.table_scale
+        )
 
     def _blocks(
         self,

@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, cast
 
-import torch
-
 from vllm.config import VllmConfig
 from vllm.entrypoints.burst.acceptance import Acceptance
 from vllm.entrypoints.burst.doctor.diagnosis import FIXED, REFERENCE, is_useful
-from vllm.entrypoints.burst.doctor.recording import Recording
+from vllm.entrypoints.burst.doctor.recording import Lent, Recording
 from vllm.entrypoints.burst.doctor.replay import Replay, Wiring, read_draft
 from vllm.entrypoints.burst.doctor.search import find_faults
 from vllm.entrypoints.burst.doctor.suspects import Suspect, Suspects
@@ -43,7 +41,7 @@ class SecondOpinion:
         self,
         config: VllmConfig,
         recordings: Mapping[str, Sequence[Recording]],
-        lent: Mapping[str, torch.Tensor],
+        lent: Lent,
     ):
         assert config.speculative_config is not None
         source, target = (
@@ -53,16 +51,15 @@ class SecondOpinion:
         self.wiring, self.recordings = wiring_of(config), recordings
         saved = read_draft(source, config.load_config.download_dir)
         own = dict(checkpoint.read_tensors(saved.items(), self.wiring.draft))
-        self.replay = Replay(
-            {**lent, **own},
-            config.num_speculative_tokens,
-            lent["lm_head.weight"].device,
-        )
+        self.replay = Replay(own, lent, config.num_speculative_tokens)
+        text = target.hf_text_config
         self.suspects = Suspects(
             get_hf_file_to_dict("config.json", source.model, source.revision),
             target.get_total_num_hidden_layers(),
-            getattr(target.hf_text_config, "rope_parameters", None) or {},
+            getattr(text, "rope_parameters", None) or {},
             _mask_tokens(cast(Any, cached_tokenizer_from_config(target))),
+            self.replay.table_scale,
+            (lent.embedding_scale, getattr(text, "embedding_multiplier", 1.0)),
             saved.get("mask_embedding"),
         )
 

@@ -1,6 +1,7 @@
 """The usual mistakes in a draft's config, each with the edit that would undo it."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,12 +14,13 @@ from vllm.model_executor.drafters.description import (
     MASK_KEYS,
     TAP_KEYS,
     LayerMask,
+    config_values,
 )
 
 ROPE_BASES = (10_000, 100_000, 500_000, 1_000_000, 5_000_000, 10_000_000)
 ROTARY_SHARES = (1.0, 0.5, 0.25)
-SECTIONS = ("transformer_layer_config", "dflash_config", "eagle_config")
-ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
+# `speculators` keeps the layers' settings in an object of their own.
+LAYERS = "transformer_layer_config"
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,14 @@ class Suspects:
     target_depth: int
     target_rope: Mapping[str, Any]
     special_tokens: Sequence[int]
+    # The factor on the embedding where the config gives none, and the target's own.
+    table_scale: float
+    target_scales: Sequence[float]
     # Some trainers leave the mask's embedding among the tensors, unread.
     stray_mask: torch.Tensor | None = None
 
     def of(self, wiring: Wiring) -> list[Suspect]:
-        kinds = (self._rope, self._features, self._block, self._mask)
+        kinds = (self._rope, self._features, self._embedding, self._block, self._mask)
         return [suspect for kind in kinds for suspect in kind(wiring)]
 
     def _rope(self, wiring: Wiring) -> Iterator[Suspect]:
@@ -60,6 +65,28 @@ class Suspects:
             for value in sorted(values - {rope.get(key, 1.0)}):
                 changed = _with(wiring, rope={**rope, key: value})
                 yield Suspect(name, changed, self._set([key], value, self._for_layers))
+        if rope.get("rope_type") == "yarn":
+            # Some trainers interpolate the frequencies, and leave the amplitude at 1.
+            factors = {1.0, round(1 + 0.1 * math.log(rope["factor"]), 4)}
+            section = (
+                "rope_scaling"
+                if self._layers.get("rope_scaling")
+                else "rope_parameters"
+            )
+            for value in sorted(factors - {rope.get("attention_factor")}):
+                yield Suspect(
+                    "YaRN amplitude",
+                    _with(wiring, rope={**rope, "attention_factor": value}),
+                    {f"{self._for_layers}{section}.attention_factor": value},
+                )
+
+    def _embedding(self, wiring: Wiring) -> Iterator[Suspect]:
+        draft = wiring.draft
+        usual = {1.0, math.sqrt(draft.hidden_size), *self.target_scales}
+        for scale in sorted(usual - {draft.embedding_scale or self.table_scale}):
+            edits = self._set(["input_embedding_scale"], scale, self._for_layers)
+            changed = _with(wiring, embedding_scale=scale)
+            yield Suspect("embedding scale", changed, edits)
 
     def _features(self, wiring: Wiring) -> Iterator[Suspect]:
         taps = wiring.draft.tapped_layers
@@ -114,23 +141,20 @@ class Suspects:
                 yield Suspect(name, changed, self._set(MASK_KEYS, token))
 
     @property
+    def _layers(self) -> Mapping[str, Any]:
+        return self.saved.get(LAYERS, self.saved)
+
+    @property
     def _for_layers(self) -> str:
-        """`speculators` keeps the layers' settings in an object of their own."""
-        return f"{SECTIONS[0]}." if SECTIONS[0] in self.saved else ""
+        return f"{LAYERS}." if LAYERS in self.saved else ""
 
     def _set(self, names: Sequence[str], value: Any, home: str = "") -> dict[str, Any]:
         """Wherever the config has the key, so that no other copy overrides it."""
         return dict.fromkeys(self._find(names) or [home + names[0]], value)
 
     def _find(self, names: Sequence[str]) -> dict[str, Any]:
-        def values(section: Mapping[str, Any], path: str) -> Iterator[tuple[str, Any]]:
-            for key, value in section.items():
-                if key in (*SECTIONS, *ROPE_SECTIONS) and isinstance(value, dict):
-                    yield from values(value, f"{path}{key}.")
-                elif key in names and value is not None:
-                    yield path + key, value
-
-        return dict(values(self.saved, ""))
+        values = config_values(self.saved)
+        return {path + key: value for path, key, value in values if key in names}
 
 
 def _with(wiring: Wiring, **changes: Any) -> Wiring:
