@@ -84,6 +84,12 @@ def serve(llm, prompts, case, stop):
     )
 
 
+def warm_up(llm, prompts, cases, stop):
+    """A kernel that compiled during a row would halve it."""
+    for case in cases:
+        serve(llm, prompts, case, stop)
+
+
 def check_defaults(llm):
     speculator = runner_of(llm).speculator
     budget = llm.llm_engine.engine_core.engine_core.scheduler.budget_controller.budget
@@ -151,13 +157,10 @@ class Comparison:
         self.runs = defaultdict(lambda: defaultdict(list))  # By case, and then by side.
 
     def warm_up(self, engines):
-        """A kernel that compiled during a row would halve it."""
         for engine in engines.values():
-            for case in WARM_UPS:
-                engine.submit(serve, self.prompts["warm-up"], case, self.stop)
+            engine.submit(warm_up, self.prompts["warm-up"], WARM_UPS, self.stop)
         for name, engine in engines.items():
-            for _ in WARM_UPS:
-                engine.result()
+            engine.result()
             if self.pair.sides[name].is_ours:
                 engine.call(check_defaults)
 

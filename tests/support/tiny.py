@@ -8,6 +8,8 @@ import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from safetensors.torch import load_file, save_file
 from transformers import (
+    Gemma4ForCausalLM,
+    Gemma4TextConfig,
     MinistralConfig,
     MinistralForCausalLM,
     Qwen3Config,
@@ -72,6 +74,19 @@ def save_predictable_target(folder, **changes):
     edit(folder, {"architectures": ["MistralForCausalLM"]})
     rewrite(folder, four_likely)
     return folder
+
+
+def save_gemma(folder):
+    """A target whose embedding is scaled by 8."""
+    torch.manual_seed(0)
+    config = Gemma4TextConfig(
+        **SHAPE,
+        num_hidden_layers=DEPTH,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        global_head_dim=64,
+        hidden_size_per_layer_input=0,
+    )
+    return save(Gemma4ForCausalLM(config), folder)
 
 
 def save_draft(folder, model=DFlashDraftModel, **changes):

@@ -6,7 +6,7 @@ from vllm.config.burst.options import is_enabled
 from vllm.config.burst.plan import find_plan
 from vllm.logger import init_logger
 from vllm.model_executor.drafters.description import (
-    DSPARK_ARCHITECTURE,
+    DRAFT_ARCHITECTURES,
     DraftDescription,
     UnsupportedDraft,
     restore_dropped_keys,
@@ -149,7 +149,7 @@ class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ign
     @classmethod
     def describe(cls, spec: "SpeculativeConfig") -> DraftDescription | None:
         architecture = spec.draft_model_config.architecture
-        if architecture == DSPARK_ARCHITECTURE:
+        if DRAFT_ARCHITECTURES.get(architecture) == "dspark":
             return super().describe(spec)
         if architecture != "DSparkDraftModel":  # This one is inside DeepSeek-V4.
             raise UnsupportedDraft(architecture)

@@ -8,10 +8,15 @@ from typing import Any
 from vllm import ModelRegistry
 from vllm.config import VllmConfig
 from vllm.config.burst.methods import BurstConfig
+from vllm.config.burst.options import is_enabled
 from vllm.config.burst.plan import find_plan, why_stock
 from vllm.config.burst.resolve import draft_load_format, resolve_plan
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
+from vllm.model_executor.drafters.description import (
+    DRAFT_ARCHITECTURES,
+    check_saved_config,
+)
 from vllm.plugins.burst import metrics
 from vllm.plugins.burst.patching import Patch
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -25,10 +30,13 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 SCHEDULER = "vllm.v1.core.sched.burst.scheduler.BurstScheduler"
 RUNNER = "vllm.v1.worker.gpu.spec_decode.burst.runner.BurstModelRunner"
+STOCK_MODELS = {
+    "dflash": "vllm.plugins.burst.stock_model:StockDFlashModel",
+    "dflash2": "vllm.plugins.burst.stock_model:StockDFlash2Model",
+    "dspark": "vllm.plugins.burst.stock_model:StockDSparkModel",
+}
 MODELS = {
-    "DFlashDraftModel": "vllm.plugins.burst.stock_model:StockDFlashModel",
-    "DFlash2DraftModel": "vllm.plugins.burst.stock_model:StockDFlash2Model",
-    "Qwen3DSparkModel": "vllm.plugins.burst.stock_model:StockDSparkModel",
+    **{name: STOCK_MODELS[kind] for name, kind in DRAFT_ARCHITECTURES.items()},
     "BurstDFlashModel": "vllm.model_executor.drafters.dflash:DFlashDrafter",
     "BurstDFlash2Model": "vllm.model_executor.drafters.dflash2:DFlash2Drafter",
     "BurstDSparkModel": "vllm.model_executor.drafters.dspark:DSparkDrafter",
@@ -72,12 +80,17 @@ def _graph_query_lens(
 
 
 def _review_config(
-    create: Callable[..., VllmConfig], *args: Any, **kwargs: Any
+    create: Callable[..., VllmConfig], flags: EngineArgs, *args: Any, **kwargs: Any
 ) -> VllmConfig:
     """Before any worker starts, say why stock serves, or check the draft's files."""
     from vllm.model_executor.drafters.checkpoint import check_folder
 
-    config = create(*args, **kwargs)
+    try:
+        config = create(flags, *args, **kwargs)
+    finally:  # vLLM has now fetched the draft's config, and may have tripped on it.
+        given = flags.speculative_config or {}
+        if is_enabled() and (model := given.get("model") or flags.spec_model):
+            check_saved_config(model, given.get("revision"))
     if (spec := config.speculative_config) is None:
         return config
     if reason := why_stock(spec):
@@ -85,9 +98,11 @@ def _review_config(
         return config
     method = spec.speculator_config
     assert isinstance(method, BurstConfig)
-    draft = method.describe(spec)
-    if draft and draft_load_format(config, spec) not in ("dummy", "pt"):
-        check_folder(Path(spec.draft_model_config.model), draft)
+    draft, source = method.describe(spec), spec.draft_model_config
+    # A draft in object storage has a local folder, but no weights in it.
+    has_files = draft_load_format(config, spec) not in ("dummy", "pt")
+    if draft and has_files and not source.model_weights:
+        check_folder(Path(source.model), draft)
     return config
 
 

@@ -33,6 +33,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.drafting.loading import load_drafter
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import BurstSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
+from vllm.v1.worker.gpu.spec_decode.dflash.utils import with_draft_dtype
 from vllm.v1.worker.gpu.states import RequestState
 
 # A graph writes this many context rows for a few requests. The budget seldom gives
@@ -101,7 +102,7 @@ class BlockSpeculator(BurstSpeculator):
         config = super().attn_vllm_config
         config.attention_config = copy.copy(config.attention_config)
         config.attention_config.use_non_causal = self.draft.has_non_causal_layer
-        return config
+        return with_draft_dtype(config, self.model.model.dtype)
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)
