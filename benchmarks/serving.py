@@ -245,7 +245,7 @@ def main():
             for engine in engines.values():
                 engine.close()
     replies = comparison.runs[pair.cases[0]]["ours"][0].replies
-    share = agreement(source, prompts["mixed"], replies)
+    share = agreement(source, prompts[pair.cases[0].prompts], replies)
     report.add("greedy tokens as the small target's", 1, share, "share", True)
     assert share > 0.9, "In bf16 near-ties flip, but not this often."
 

@@ -23,7 +23,7 @@ from tests.support.engines import (
 from tests.support.oracle import Oracle
 from tests.support.speculators_drafts import SpeculatorsOracle
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.worker.gpu.spec_decode.burst import loading
+from vllm.v1.worker.gpu.spec_decode.burst.drafting import loading
 
 TOKENS = torch.arange(4)
 
