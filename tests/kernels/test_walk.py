@@ -143,6 +143,19 @@ def test_padding_and_nan_stay_in_bounds(path, samplings):
         assert (proposals.tokens[2] == -7).all()
 
 
+@pytest.mark.parametrize("path", [kernel, reference])
+@pytest.mark.parametrize(
+    "samplings", [None, [Sampling(0.01, top_p=0.9)]], ids=["greedy", "sampled"]
+)
+def test_huge_logits_keep_their_order(path, samplings):
+    inputs = shortlist, *_ = walk_inputs(LinkKind.VANILLA, 1, 3, 4, 4)
+    limit = torch.finfo(torch.float32).max
+    rows = [[-3e35, -1e35, -2e35], [-torch.inf, -limit, torch.nan], [1e35, limit, 0]]
+    shortlist.logits[:, 0], shortlist.logits[:, 1:] = -torch.inf, torch.tensor(rows)
+    out, _ = run(path, inputs, samplings)
+    assert torch.equal(out.tokens[0], shortlist.rows[:, 2])
+
+
 def test_the_reference_needs_no_fp64():
     dtypes = set()
 

@@ -11,8 +11,11 @@ from vllm.v1.worker.gpu.sample.states import SamplingStates
 
 # The most tokens that a sampled draft chooses among at one position.
 CANDIDATES = 64
-# Larger logits count as this. NaN, and any below its negative, count as -inf.
-LOGIT_LIMIT = tl.constexpr(1e30)
+# A logit of +inf counts as this value. Only -inf and NaN mask a token.
+FP32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+# The residual keeps at least this fraction of each token's probability p. Where
+# rounding would empty it, the draw is then from p, which has no masked token.
+MIN_RESIDUAL = tl.constexpr(1e-30)
 
 
 class Batch(NamedTuple):

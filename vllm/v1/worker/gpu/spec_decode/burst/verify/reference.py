@@ -4,7 +4,8 @@ import torch
 
 from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
-    LOGIT_LIMIT,
+    FP32_MAX,
+    MIN_RESIDUAL,
     Batch,
     Kinds,
     Proposals,
@@ -16,7 +17,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
 
 def clean(logits: torch.Tensor) -> torch.Tensor:
     x = logits.float()
-    return x.clamp(max=LOGIT_LIMIT.value).where(x >= -LOGIT_LIMIT.value, -torch.inf)
+    return x.clamp(max=FP32_MAX.value).where(x >= -FP32_MAX.value, -torch.inf)
 
 
 def apply_filters(x: torch.Tensor, settings: Settings) -> torch.Tensor:
@@ -77,7 +78,7 @@ def decide(
         accepted = forced
     at = torch.arange(count, device=p.device), accepted
     have = weights[at][:, None] * p[at]
-    return accepted, (1 - q[at] / have).clamp(min=0).where(have > 0, 1)
+    return accepted, (1 - q[at] / have).clamp(min=MIN_RESIDUAL.value).where(have > 0, 1)
 
 
 def read_drafts(
@@ -128,14 +129,16 @@ def verify(
     if kinds.filtered or kinds.unfiltered:
         theirs = Settings(*(values[sampled] for values in ours))
         kept = apply_filters(x[sampled], theirs) if kinds.filtered else x[sampled]
-        x[sampled] = kept / theirs.temperature
+        # A row whose top logit would overflow is left unscaled, to keep its order.
+        fits = (kept.amax(-1, True) / theirs.temperature).isfinite()
+        x[sampled] = kept / theirs.temperature.where(fits, 1)
         # Only tokens that some row has kept need noise.
         ids = (kept > -torch.inf).flatten(0, 1).any(0).nonzero()[:, 0]
         positions = (anchors[sampled, None] + depths)[..., None]
         gumbels = noise.gumbel(theirs.seeds, positions, ids, rule.fp64)
         scores = x.to(gumbels.dtype, copy=True)
         scores[sampled] = scores[sampled].index_add_(2, ids, gumbels)
-    best, picks = scores.max(-1)
+    picks = scores.argmax(-1)
     # A greedy draft stands if it is the token that the target draws.
     accepted = leading(picks[:, :-1] == drafts) if forced is None else forced
     final = picks[everyone, accepted]
@@ -148,18 +151,10 @@ def verify(
             p, q, candidates == drafts[..., None], uniforms, rule.block, forced
         )
         nearest = by_ratio.clamp(max=depth - 1)
-        best, drawn = (
-            scores[everyone, by_ratio]
-            .scatter_add(
-                -1, candidates[everyone, nearest].clamp(min=0), residual.log().to(best)
-            )
-            .max(-1)
-        )
-        # Rounding can empty the residual only where p = q, so the draft will do.
-        spare = drafts[everyone, nearest].where(by_ratio < depth, -1)
-        drawn = spare.where((best == -torch.inf) & (spare >= 0), drawn)
+        ids, shrink = candidates[everyone, nearest].clamp(min=0), residual.log()
+        drawn = scores[everyone, by_ratio].scatter_add(-1, ids, shrink.to(scores))
         accepted = accepted.where(greedy.flatten(), by_ratio)
-        final = final.where(greedy.flatten(), drawn)
+        final = final.where(greedy.flatten(), drawn.argmax(-1))
 
     tokens = torch.nn.functional.pad(drafts, (0, 1)).where(
         depths < accepted[:, None], -1
@@ -187,7 +182,8 @@ def draft_logits(
         top_k=ours.top_k.clamp(max=width).where(~greedy, 1),
     )
     x = apply_filters(clean(logits), ours)
-    return (x - x.amax(-1, True).clamp(min=-LOGIT_LIMIT.value)) / ours.temperature
+    scaled = (x - x.amax(-1, True)) / ours.temperature
+    return scaled.clamp(min=-FP32_MAX.value).where(x > -torch.inf, -torch.inf)
 
 
 def sample_drafts(

@@ -11,7 +11,7 @@ from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, spec_step_seed
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
-    LOGIT_LIMIT,
+    FP32_MAX,
     Proposals,
     Settings,
 )
@@ -159,7 +159,7 @@ def _propose(
     top_k = tl.minimum(tl.load(settings.top_k + slot), dims.listed)
     top_k = tl.where(temperature == 0, 1, top_k)
     temperature = tl.where(temperature == 0, 1.0, temperature)
-    top = tl.maximum(tl.max(x), -LOGIT_LIMIT)
+    top = tl.maximum(tl.max(x), -FP32_MAX)
 
     # A candidate's place in the order, and the mass ahead of it, need no sort.
     lane = tl.arange(0, dims.lanes)

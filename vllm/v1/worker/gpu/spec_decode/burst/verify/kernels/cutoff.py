@@ -6,7 +6,7 @@ they are too many, as in a flat row, the bisection runs over the row itself.
 """
 
 from vllm.triton_utils import tl, triton
-from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import LOGIT_LIMIT
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import FP32_MAX
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
     NO_ID,
     Sizes,
@@ -166,7 +166,7 @@ def load_maxima(
     maxima = load_logits(
         summary.maxima + at * sizes.groups + group, group < sizes.groups
     )
-    return maxima, tl.maximum(tl.max(maxima), -LOGIT_LIMIT)
+    return maxima, tl.maximum(tl.max(maxima), -FP32_MAX)
 
 
 @triton.jit
@@ -254,7 +254,7 @@ def find_cutoff(
     maxima, top = load_maxima(summary, at, sizes)
     rate, whole = 1 / temperature, 0.0
     top_k = top_k.to(tl.float32)
-    floor = tl.maximum(top + temperature * tl.log(min_p), -LOGIT_LIMIT)
+    floor = tl.maximum(top + temperature * tl.log(min_p), -FP32_MAX)
     if top_k > 0:
         row = summary.maxima + at * sizes.groups
         close = 1.25 * top_k + 16  # Any floor that `top_k` groups reach will do.

@@ -1,7 +1,7 @@
 """How many sampled drafts to accept, by the standard rule or by block verification."""
 
 from vllm.triton_utils import tl, triton
-from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import Proposals
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import MIN_RESIDUAL, Proposals
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
     ACCEPTED,
     ANCHOR,
@@ -73,7 +73,7 @@ def decide_kernel(
     accepted = tl.where(forced < 0, accepted, forced)
 
     have = weights[:, None] * p
-    remains = tl.where(have > 0, tl.maximum(1 - q / have, 0.0), 1.0)
+    remains = tl.where(have > 0, tl.maximum(1 - q / have, MIN_RESIDUAL), 1.0)
     residual = tl.sum(tl.where(depth[:, None] == accepted, remains, 0.0), 0)
     tl.store(ratios.residual + request * sizes.candidates + lane, tl.log(residual))
     tl.store(row + ACCEPTED, accepted)

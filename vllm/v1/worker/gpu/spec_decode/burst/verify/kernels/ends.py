@@ -106,12 +106,24 @@ def begin_kernel(
 
 
 @triton.jit
+def _argmax_row(logits: tl.tensor, sizes: Sizes) -> tl.tensor:
+    best, pick = tl.full([], float("-inf"), tl.float32), 0
+    for start in range(0, sizes.vocab, sizes.chunk):
+        ids = start + tl.arange(0, sizes.chunk)
+        x = load_logits(logits + ids, ids < sizes.vocab)
+        top, index = tl.max(x, 0, return_indices=True)
+        best, pick = tl.maximum(best, top), tl.where(top > best, start + index, pick)
+    return pick
+
+
+@triton.jit
 def end_kernel(
+    logits_ptr: tl.tensor,  # [rows, vocabulary] None if every request is greedy
+    logits_stride: tl.tensor,
     row_starts_ptr: tl.tensor,  # [requests + 1]
     work: Work,
     verdict: Verdict,
     sizes: Sizes,
-    RATIO: tl.constexpr,
 ) -> None:
     request = tl.program_id(0).to(tl.int64)
     row = request_row(work, request, sizes)
@@ -126,11 +138,15 @@ def end_kernel(
     best = tl.max(scores, 1)
     tokens = tl.load(work.picks + at, exists, 0)
     picks = tl.min(tl.where(scores == best[:, None], tokens, NO_ID), 1)
-    empty = 0 * drafts
-    if RATIO:
-        # Rounding can empty the residual only where p = q, so the draft will do.
-        empty = tl.where(tl.load(row + KIND) == GREEDY, 0, tl.maximum(drafts, 0))
-    picks = tl.where(best > float("-inf"), picks, empty)
+    picks = tl.where(best > float("-inf"), picks, 0)
+    if logits_ptr is not None:
+        # The temperature can overflow a row's scores. Its largest logit then wins.
+        overflowed = drawn & (tl.abs(best) == float("inf"))
+        for _ in range(tl.sum(overflowed.to(tl.int32))):
+            first = tl.min(tl.where(overflowed, depth, NO_ID))
+            logits = logits_ptr + (tl.load(row + FIRST_ROW) + first) * logits_stride
+            picks = tl.where(depth == first, _argmax_row(logits, sizes), picks)
+            overflowed &= depth != first
     if accepted < 0:
         accepted = leading(drawn & (picks == drafts), depth)
 

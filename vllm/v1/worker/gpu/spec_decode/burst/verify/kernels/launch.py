@@ -150,7 +150,14 @@ def verify(
         new(count, dtype=torch.int32),
         new(count, dtype=torch.int32),
     )
-    ends.end_kernel[(count,)](batch.row_starts, work, verdict, sizes, ratio)
+    ends.end_kernel[(count,)](
+        logits if samples else None,
+        logits.stride(0),
+        batch.row_starts,
+        work,
+        verdict,
+        sizes,
+    )
     return verdict
 
 

@@ -2,7 +2,7 @@
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
-from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import LOGIT_LIMIT, Proposals
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import FP32_MAX, Proposals
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.cutoff import (
     LONG_TILE,
     SHORT_TILE,
@@ -130,7 +130,7 @@ def weigh_kernel(
     x = load_logits(logits + tokens, (tokens >= 0) & (tokens < sizes.vocab))
 
     rate = 1 / load_float(row + TEMPERATURE)
-    edge, cut, top, mass = 0 * rate - LOGIT_LIMIT, 0 * depth + NO_ID, 0.0, 0.0
+    edge, cut, top, mass = 0 * rate - FP32_MAX, 0 * depth + NO_ID, 0.0, 0.0
     if kind != FILTERED:
         maxima, top = load_maxima(summary, at, sizes)
         mass = tl.sum(load_masses(summary, at, (maxima - top) * rate, sizes))

@@ -5,7 +5,7 @@ the request's `LAST`, and deeper rows that have not started then read nothing.
 """
 
 from vllm.triton_utils import tl, triton
-from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import LOGIT_LIMIT, Proposals
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import FP32_MAX, Proposals
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.gumbel import (
     best_possible,
     draw,
@@ -107,7 +107,7 @@ def scan_kernel(
         tl.store(summary.maxima + place, maxima, exists)
         by_mass = (load_float(row + TOP_P) < 1) & (tl.load(row + TOP_K) == 0)
         if by_mass | (kind == UNFILTERED):
-            gaps = clean(raw) - tl.maximum(maxima, -LOGIT_LIMIT)[:, None]
+            gaps = clean(raw) - tl.maximum(maxima, -FP32_MAX)[:, None]
             masses = tl.sum(tl.exp(gaps * (1 / load_float(row + TEMPERATURE))), 1)
             tl.store(summary.masses + place, masses, exists)
         if not RATIO:

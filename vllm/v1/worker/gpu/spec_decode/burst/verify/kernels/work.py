@@ -6,7 +6,7 @@ import torch
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32, murmur3_uniform64
-from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import LOGIT_LIMIT
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import FP32_MAX
 from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import ACCEPT_STREAM
 
 # Kinds of request.
@@ -99,7 +99,7 @@ def load_raw(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def clean(x: tl.tensor) -> tl.tensor:
-    return tl.where(x >= -LOGIT_LIMIT, tl.minimum(x, LOGIT_LIMIT), float("-inf"))
+    return tl.where(x >= -FP32_MAX, tl.minimum(x, FP32_MAX), float("-inf"))
 
 
 @triton.jit
