@@ -55,12 +55,10 @@ def _rotate_kernel(
 
 
 @triton.jit
-def _plane(
-    codes: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
+def _nibbles(codes: tl.tensor, SHIFT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     if PTX:  # Four bytes an instruction, where the compiler takes them one by one.
-        plane = tl.inline_asm_elementwise(
-            f"shr.u32 $0, $1, {SHIFT}; and.b32 $0, $0, {MASK * 0x01010101};",
+        nibbles = tl.inline_asm_elementwise(
+            f"shr.u32 $0, $1, {SHIFT}; and.b32 $0, $0, 0x0F0F0F0F;",
             "=r,r",
             [codes],
             tl.int8,
@@ -68,13 +66,13 @@ def _plane(
             pack=4,
         )
     else:
-        plane = (codes >> SHIFT) & MASK
-    return plane
+        nibbles = (codes >> SHIFT) & 15
+    return nibbles
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _scan_kernel(
-    x_ptr: tl.tensor,  # [rows, BYTES * 8 / BITS]
+    x_ptr: tl.tensor,  # [rows, 2 * BYTES]
     sums_ptr: tl.tensor,  # [rows]
     codes_ptr: tl.tensor,  # [GROUPS * GROUP, BYTES]
     steps_ptr: tl.tensor,  # [GROUPS * GROUP]
@@ -83,7 +81,6 @@ def _scan_kernel(
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
     BYTES: tl.constexpr,
-    BITS: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -99,16 +96,16 @@ def _scan_kernel(
     start_next(OVERLAP)
 
     lane = tl.arange(0, DEPTH)
-    right = x_ptr + row[None, :] * (BYTES * 8 // BITS) + lane[:, None]
+    right = x_ptr + row[None, :] * (2 * BYTES) + lane[:, None]
     total = tl.zeros([TOKENS, ROWS], tl.int32)
     for start in range(0, BYTES, DEPTH):
         codes = tl.load(starts[:, None] + lane[None, :] + start)
-        for index in tl.static_range(8 // BITS):
-            plane = _plane(codes, index * BITS, 2**BITS - 1, PTX)
+        for index in tl.static_range(2):
+            nibbles = _nibbles(codes, 4 * index, PTX)
             x = tl.load(right + index * BYTES + start, is_real[None, :], 0)
-            total = tl.dot(plane, x, total, out_dtype=tl.int32)
+            total = tl.dot(nibbles, x, total, out_dtype=tl.int32)
 
-    middle = tl.load(sums_ptr + row, is_real, 0.0) * ((2**BITS - 1) / 2)
+    middle = tl.load(sums_ptr + row, is_real, 0.0) * 7.5
     scores = (total.to(tl.float32) - middle[None, :]) * steps[:, None]
     bits, place = scores.to(tl.int32, bitcast=True), stored % GROUP
     keys = ((bits ^ (bits >> 31 & 0x7FFFFFFF)) & -GROUP) | place[:, None]
@@ -226,7 +223,6 @@ def _scan(hidden: torch.Tensor, sketch: Sketch, tiling: Tiling) -> torch.Tensor:
         VOCAB=sketch.tokens,
         GROUPS=sketch.groups,
         BYTES=count,
-        BITS=sketch.bits,
         ROWS=tiling.rows,
         TOKENS=tiling.tokens,
         DEPTH=min(tiling.depth, count & -count),

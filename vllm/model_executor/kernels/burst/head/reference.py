@@ -14,9 +14,8 @@ def candidates(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     x = rotate(hidden, sketch.width)
     x = (x * (127 / x.abs().amax(1, keepdim=True).clamp(min=1e-20))).round()
-    top = 2**sketch.bits - 1
-    planes = [sketch.codes >> shift & top for shift in range(0, 8, sketch.bits)]
-    scores = x @ (torch.cat(planes, 1).float() - top / 2).T * sketch.steps
+    codes = torch.cat([sketch.codes & 15, sketch.codes >> 4 & 15], 1)
+    scores = x @ (codes.float() - 7.5).T * sketch.steps
     tokens = sketch.token_of(torch.arange(len(sketch.codes), device=head.device))
     scores[:, tokens >= sketch.tokens] = -torch.inf
 

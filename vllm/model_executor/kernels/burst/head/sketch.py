@@ -18,8 +18,9 @@ ROTATED = tl.constexpr(64)
 GROUP = tl.constexpr(32)
 # Rows and bytes are padded to multiples of these.
 TILE_ROWS, TILE_BYTES = 128, 128
-# By bits: the even step that errs least on a Gaussian, in standard deviations.
-STEPS = {2: 0.9957, 4: 0.3352}
+# Of all 16-level uniform quantizers, the one with this step has the least squared error
+# on a Gaussian. The step is in standard deviations.
+STEP = 0.3352
 ELEMENTS_A_PASS = 1 << 22
 
 
@@ -33,20 +34,19 @@ def rotate(x: torch.Tensor, width: int) -> torch.Tensor:
 
 
 class Sketch(NamedTuple):
-    """Byte j of a row holds its columns j, j + bytes, and so on, lowest bits first."""
+    """Byte j of a row holds column j in its low half, and j + bytes in its high one."""
 
     codes: torch.Tensor  # [groups * GROUP, bytes] int8
     steps: torch.Tensor  # [groups * GROUP] fp32
     tokens: int
-    bits: int
 
     @classmethod
-    def of(cls, head: torch.Tensor, bits: int = 4) -> Self:
+    def of(cls, head: torch.Tensor) -> Self:
         tokens, size = head.shape
         rows = -(-tokens // TILE_ROWS) * TILE_ROWS
-        count = -(-size * bits // (8 * TILE_BYTES)) * TILE_BYTES
+        count = -(-size // (2 * TILE_BYTES)) * TILE_BYTES
         codes = head.new_empty(rows, count, dtype=torch.int8)
-        sketch = cls(codes, head.new_empty(rows, dtype=torch.float32), tokens, bits)
+        sketch = cls(codes, head.new_empty(rows, dtype=torch.float32), tokens)
         sketch.refresh(head)
         return sketch
 
@@ -56,22 +56,20 @@ class Sketch(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.codes.shape[1] * 8 // self.bits
+        return self.codes.shape[1] * 2
 
     def token_of(self, rows: torch.Tensor) -> torch.Tensor:
         return rows % GROUP.value * self.groups + rows // GROUP.value
 
     def refresh(self, head: torch.Tensor) -> None:
         """In place, so that CUDA graphs see it, and in pieces, to need no memory."""
-        piece, levels = max(ELEMENTS_A_PASS // self.width, 1), 2**self.bits
+        piece = max(ELEMENTS_A_PASS // self.width, 1)
         total = sum(part.sum(0, dtype=torch.float32) for part in head.split(piece))
         real = -(-head.shape[1] // ROTATED.value) * ROTATED.value
-        shifts = torch.arange(0, 8, self.bits, device=head.device, dtype=torch.uint8)
         for rows in torch.arange(len(self.codes), device=head.device).split(piece):
             tokens = self.token_of(rows).clamp(max=self.tokens - 1)
             x = rotate(head[tokens] - total / self.tokens, self.width)
-            steps = (x.norm(dim=1) * (STEPS[self.bits] / real**0.5)).clamp(min=1e-20)
-            codes = (x / steps[:, None] + levels // 2).clamp(0, levels - 1).byte()
-            planes = codes.view(len(rows), len(shifts), -1) << shifts[:, None]
-            self.codes[rows] = planes.sum(1, dtype=torch.uint8).view(torch.int8)
+            steps = (x.norm(dim=1) * (STEP / real**0.5)).clamp(min=1e-20)
+            low, high = (x / steps[:, None] + 8).clamp(0, 15).byte().chunk(2, 1)
+            self.codes[rows] = (low | high << 4).view(torch.int8)
             self.steps[rows] = steps

@@ -18,6 +18,8 @@ from vllm.model_executor.kernels.burst.scaled_gemm import card_limits
 MOST_CHOICES = 16
 # Of shared memory, beside the stages.
 STATIC_BYTES = 5 << 10
+# A warp has this many chunks of FP4 weights in flight: AHEAD in csrc/experts.cu.
+FP4_STAGES = 2
 
 
 class Matrix(ctypes.Structure):
@@ -56,7 +58,6 @@ class Sharing(NamedTuple):
 
     warps: int  # of a block
     splits: int = 1  # blocks of a cluster
-    ahead: int = 2  # FP4 chunks that a warp has in flight, which csrc/ fixes
 
 
 def share_gate_up(
@@ -91,7 +92,7 @@ def _matrix(weight: Projection, sharing: Sharing, tokens: int) -> Matrix:
     if weight.format != Format.FP8_BLOCKS:  # Those have no stages.
         stage = 2560 + 144 * (16 if tokens > 8 else 8)
         room = card_limits(weight.words.device)[1] - STATIC_BYTES
-        warps = min(warps, room // (sharing.ahead * stage))
+        warps = min(warps, room // (FP4_STAGES * stage))
     by_output = weight.has_output_factors
     factors = (None, weight.factors) if by_output else (weight.factors, None)
     addresses = native.addresses(weight.words, weight.scales, *factors)
