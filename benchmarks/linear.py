@@ -46,7 +46,7 @@ QUANTIZED["weight_block_size"] = [128, 128]
 
 @contextmanager
 def one_rank():
-    """What the base's layers need of an engine."""
+    """Sets up the config and process groups that vLLM's layers need."""
     with tempfile.TemporaryDirectory() as folder:
         Qwen3Config(
             architectures=["Qwen3ForCausalLM"], quantization_config=QUANTIZED
@@ -76,12 +76,12 @@ def random_layer(outputs, depth, device, bias=False):
 
 
 def exact_product(layer, x):
-    """In fp32, from the weights as the base has left them."""
+    """Returns the product in fp32, from the weights as vLLM has left them."""
     return block_gemm_reference(x.float(), layer.weight, layer.weight_scale_inv)
 
 
 def measure(clock, layers, rows):
-    """Microseconds a layer under graph replay, and the cosine to the exact product."""
+    """Returns microseconds a layer in a graph, and the cosine to the exact product."""
     x = torch.randn(rows, layers[0].input_size, device="cuda")
     ours, exact = layers[0](x).float(), exact_product(layers[0], x)
     layers, graph = layers[: None if rows in FEW_ROWS else 4], torch.cuda.CUDAGraph()

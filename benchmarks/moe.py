@@ -89,7 +89,7 @@ class Checkpoint:
             self.tensors |= {f"{name}_weight": codes, f"{name}_weight_scale": scales}
 
     def matrix(self, name, expert):
-        """[outputs, depth] in fp32, from the formats' definitions."""
+        """Returns [outputs, depth] in fp32, from the formats' definitions."""
         packed = self.tensors[f"{name}_weight"][expert]
         if self.shape.quantization == "fp8":
             scales = self.tensors[f"{name}_weight_scale_inv"][expert]
@@ -105,8 +105,8 @@ class Checkpoint:
             scales = (scales - 127).exp2()
         return (values.where(codes < 8, -values) * scales[..., None]).flatten(1)
 
-    def oracle(self, x, shares, ids):
-        """In fp32 throughout."""
+    def oracle(self, x, topk_weights, ids):
+        """Returns the layer's output, computed in fp32 throughout."""
         total, limit = torch.zeros_like(x).float(), self.shape.limit or torch.inf
         for token, choice in (
             ((ids >= 0) & (ids < self.shape.experts)).nonzero().tolist()
@@ -114,7 +114,9 @@ class Checkpoint:
             expert = int(ids[token, choice])
             gates, values = (self.matrix("w13", expert) @ x[token].float()).chunk(2)
             gated = silu(gates.clamp(max=limit)) * values.clamp(-limit, limit)
-            total[token] += shares[token, choice] * (self.matrix("w2", expert) @ gated)
+            total[token] += topk_weights[token, choice] * (
+                self.matrix("w2", expert) @ gated
+            )
         return total
 
     def load(self, layer):
@@ -127,7 +129,7 @@ class Checkpoint:
         return self.load(self.empty_layer(**changes))
 
     def empty_layer(self, **changes):
-        """vLLM's own, with the kernel that it chooses for this card."""
+        """Returns vLLM's own layer, with the kernel that it chooses for this card."""
         shape, parallel = self.shape, FusedMoEParallelConfig.make_no_parallel()
         fields = dict(activation=MoEActivation.SILU, in_dtype=torch.bfloat16) | changes
         config = FusedMoEConfig(
@@ -182,7 +184,7 @@ def run_stock(layer, *batch):
 
 
 def capture(run, layers, batches):
-    """A graph of one call for each batch, and the results that it writes."""
+    """Returns a graph of one call for each batch, and the results that it writes."""
     jobs = [(layers[i % len(layers)], *batch) for i, batch in enumerate(batches)]
     for job in jobs[: len(layers)]:
         run(*job)

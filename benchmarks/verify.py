@@ -29,14 +29,14 @@ HEAD_START_CYCLES = 12_000_000
 
 
 class Clock:
-    """Device time from a cold L2 cache, with the host ahead as it is in an engine."""
+    """A clock times the device from a cold L2 cache, with the host running ahead."""
 
     def __init__(self, repeats):
         self.repeats = repeats
         self.ballast = torch.ones(1 << 26, device="cuda")
 
     def time(self, call, prepare=lambda step: None):
-        """Median microseconds on the device and on the host, and the calls' results."""
+        """Returns the median device and host microseconds, and the calls' results."""
         spans, host, results = [], [], []
         for step in range(self.repeats + 1):
             prepare(step)
@@ -59,7 +59,7 @@ class Clock:
 
 
 def cases(flat, count):
-    """(name, each request's parameters, method). Requests differ in their seeds."""
+    """Yields (name, each request's parameters, method). Each has its own seed."""
     for (sampling, fields), method in product(SAMPLINGS.items(), METHODS):
         if sampling == "greedy" and method != "greedy drafts":
             continue

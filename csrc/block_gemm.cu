@@ -1,4 +1,4 @@
-// Up to 16 bf16 rows times FP8 weights that have a scale for each block of 128 by 128.
+// This kernel multiplies up to 16 bf16 rows by FP8 weights, scaled in blocks of 128 by 128.
 
 #include "fp8_weights.cuh"
 

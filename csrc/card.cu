@@ -1,4 +1,4 @@
-// Whether this build can run here: it needs code for the card, and a new enough driver.
+// `check_card` fails if this build has no code for the card, or the driver is too old.
 
 __global__ void nothing_kernel() {}
 

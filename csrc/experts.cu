@@ -1,11 +1,11 @@
-// Routed experts in FP4. Widening them sets the pace.
+// These kernels run routed experts in FP4. They are bound by dequantizing the weights.
 
 #include "fp4_weights.cuh"
 
-// A warp's chunks in flight. More of them gain nothing.
+// A warp has this many chunks in flight. More of them gained nothing on an H200.
 constexpr int AHEAD = 2;
 
-// A chunk on its way from memory, and the activations that it is for.
+// A stage holds one chunk of weights in shared memory, with the activations for it.
 template <Format FORMAT, int GROUPS> struct Stage {
   static constexpr int RUN = Chunk<FORMAT>::RUN;
   typename Chunk<FORMAT>::Stored weights;
@@ -37,7 +37,7 @@ template <Format FORMAT, int GROUPS> struct Stage {
   }
 };
 
-// This warp's share of the products of `count` visits. Each warp has its own stages.
+// Returns this warp's partial sums over `count` visits. Each warp has its own stages.
 template <Format FORMAT, int GROUPS, bool IS_DOWN, class Chore>
 INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int count,
                                  int octet, Chore while_waiting) {
@@ -105,12 +105,12 @@ INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int co
   return sums;
 }
 
-// Of a thread. With fewer it spills, and with more, fewer blocks run at once.
+// A thread gets this many registers. With fewer it spills, and with more occupancy falls.
 constexpr int registers(Format format, int groups) {
   return groups > 1 ? 128 : format == MXFP4_FOR_FP8 ? 80 : 96;
 }
 
-// Half a warp has four octets of gates, and the other half what those multiply.
+// Half a warp has four octets of the gate projection, and half those of the up projection.
 template <Format FORMAT, int GROUPS>
 __global__ void __maxnreg__(registers(FORMAT, GROUPS)) gate_up_kernel(const Experts job) {
   await_inputs();

@@ -1,10 +1,10 @@
-// A lane's share of a *chunk*, which is 64 outputs by 64 of depth, in each FP4 format.
+// A *chunk* is 64 outputs by 64 of depth. `Chunk` is a lane's part of one, in FP4.
 // kernels/burst/moe/layout.py describes the layouts, and says what an octet is.
 #pragma once
 
 #include "routes.cuh"
 
-// Where a lane's share of an expert's first chunk is.
+// A source points to a lane's part of an expert's first chunk.
 struct Source {
   const uint8_t *words, *scales;
 };
@@ -55,7 +55,7 @@ template <Format FORMAT> struct Chunk {
       scales[n] = IS_SHARED ? from.scales[n][g] : widened(from.scales[n][g]);
   }
 
-  // Of a tile's two outputs, times what makes up for the tiny numbers below.
+  // Returns the scales of a tile's two outputs, enlarged to offset the tiny weights below.
   static INLINE uint32_t widen_scales(uint32_t bytes, int half) {
     const uint32_t pair = pick_bytes(bytes, 0, half ? 0x4342 : 0x4140);
     if (FORMAT == MXFP4_FOR_FP8) return pair * in_register(128) + powers_of_two(96);
@@ -63,12 +63,12 @@ template <Format FORMAT> struct Chunk {
     return times(times(pair << 4, powers_of_two(120)), powers_of_two(94));
   }
 
-  // A nibble of each half, times 2**-126. One copy gives the sign, and one the rest.
+  // Returns a nibble of each half, times 2**-126. One copy gives the sign, one the rest.
   static INLINE uint32_t spread(uint32_t word, int shift) {
     return (word & 0x000F000F << shift) * (0x1040 >> shift) & 0x81C081C0;
   }
 
-  // Four weights, times 2**-128. A bf16's lowest byte counts steps of 2**-133.
+  // Returns four weights, times 2**-128. A bf16's lowest byte counts steps of 2**-133.
   static INLINE uint2 look_up(uint32_t word, int half) {
     const uint32_t picks = half ? upper_half(word & 0x77777777) : word & 0x77777777;
     const uint32_t sizes = pick_bytes(in_register(0x30201000), 0xC0806040, picks);

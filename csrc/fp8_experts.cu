@@ -1,4 +1,4 @@
-// Routed experts in FP8 blocks. Memory sets the pace, so tiles are narrow: that spreads
+// Routed experts in FP8 blocks are memory bound, so their tiles are narrow: that spreads
 // the reading evenly over the card, however many experts were chosen.
 
 #include "fp8_weights.cuh"
@@ -14,7 +14,7 @@ INLINE void fetch(Slab<1> &slab, const Projection &matrix, int expert, unsigned 
              scales + (row / 128 * (depth / 128) + block));
 }
 
-// Half a warp has eight gates, and the other half what those multiply. A warp has one
+// Half a warp has eight gate outputs, and half their up outputs. A warp has one
 // slab in flight: more blocks at once did better than more registers for each.
 template <int GROUPS>
 __global__ void __maxnreg__(GROUPS == 1 ? 48 : 64) fp8_gate_up_kernel(const Experts job) {

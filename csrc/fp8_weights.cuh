@@ -1,9 +1,9 @@
-// FP8 weights as a checkpoint has them, with a scale for each block of 128 by 128.
+// FP8 weights are read as a checkpoint has them, with a scale for each block of 128 by 128.
 #pragma once
 
 #include "tiles.cuh"
 
-// Four FP8 weights of one output, and four of the output eight on.
+// Dequantizes four FP8 weights of output g, and four of output g + 8.
 INLINE uint4 widen_fp8(uint32_t first, uint32_t second) {
   const auto widen = [](uint32_t word, uint32_t picks) {
     return times(pick_bytes(word, 0, picks) << 4 & 0x87F087F0, powers_of_two(88));
@@ -12,7 +12,7 @@ INLINE uint4 widen_fp8(uint32_t first, uint32_t second) {
           widen(second, 0xB3A2)};
 }
 
-// A lane's share of 16 * TILES outputs by one block of depth, in registers.
+// A slab is a lane's part of 16 * TILES outputs by one block of depth, in registers.
 template <int TILES> struct Slab {
   uint4 words[2][2 * TILES];  // by halves of the depth
   float scale;
@@ -44,7 +44,7 @@ template <int TILES> struct Slab {
   }
 };
 
-// 64 activations of a row, in the order of a slab's weights.
+// Loads a lane's part of 64 activations of a row, in the order of a slab's weights.
 INLINE Activations slab_rows(const uint16_t *first, bool exists) {
   Activations x;
   x.load<16>(first, exists);

@@ -1,4 +1,4 @@
-// Every instruction that plain C++ lacks, so that tests can stand in for this file.
+// This file wraps every instruction that plain C++ lacks, so that tests can replace it.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -33,7 +33,7 @@ template <int BYTES> INLINE void start_copy(void *place, const void *source) {
                  "n"(BYTES));
 }
 
-// Of 16 bytes, or of zeros that read nothing.
+// Starts a copy of 16 bytes. Unless the source `exists`, it writes zeros and reads nothing.
 INLINE void start_copy_or_zeros(void *place, const void *source, bool exists) {
   const auto to = uint32_t(__cvta_generic_to_shared(place));
   asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0;"
@@ -53,7 +53,7 @@ INLINE uint4 deal_words(const void *place) {
 
 INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Until at most the LATEST batches of this thread are unfinished.
+// Waits until at most the LATEST batches of this thread are unfinished.
 template <int LATEST> INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
 }
@@ -77,7 +77,7 @@ INLINE uint32_t half_twice(uint32_t pair, int half) {
   return reinterpret_cast<const uint32_t &>(twice);
 }
 
-// The upper half in both, if it is no fp16 NaN. A shift would wait for a busier unit.
+// Copies the upper half to both, unless it is an fp16 NaN. A shift needs a busier unit.
 INLINE uint32_t upper_half(uint32_t word) {
   asm("{.reg .b16 low, high; .reg .b32 both; mov.b32 {low, high}, %0;"
       "mov.b32 both, {high, high}; mul.rn.f16x2 %0, both, %1;}"
@@ -86,10 +86,10 @@ INLINE uint32_t upper_half(uint32_t word) {
   return word;
 }
 
-// The compiler would make a constant anew before each use.
+// Keeps a constant in a register. The compiler would otherwise rebuild it at each use.
 INLINE uint32_t in_register(uint32_t value) { return value + threadIdx.y; }
 
-// 16 outputs by 16 of depth, times 8 rows. Lane 4g + q gives two pairs each of outputs
+// An MMA is 16 outputs by 16 deep by 8 rows. Lane 4g + q gives two pairs each of outputs
 // g and g + 8, interleaved, and two of row g. It gets those outputs of rows 2q, 2q + 1.
 INLINE void multiply_add(float *sums, uint4 w, uint2 x) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
@@ -115,7 +115,7 @@ INLINE const float *scratch_of(int block) {
   return cooperative_groups::this_cluster().map_shared_rank(scratch(), block);
 }
 
-// Returns null, or what went wrong.
+// Returns null on success, and else an error message.
 template <class Job>
 const char *launch(void (*kernel)(Job), const Job &job, dim3 grid, int warps,
                    size_t scratch_bytes, Stream stream) {

@@ -1,4 +1,4 @@
-// What the experts of every format share. They take up to 16 bf16 rows, in two launches.
+// Experts of every format share this routing. They take up to 16 bf16 rows in two launches.
 // A *route* is one choice of one token, and the first route to an expert works for every
 // token that chose it.
 #pragma once
@@ -17,7 +17,7 @@ struct Projection {
   int outputs, depth;              // with their padding
   int warps, splits;               // of a block, and blocks of a cluster
 
-  // Among bytes that each stand for so many `weights`.
+  // Returns an expert's byte offset in an array that has one byte for so many `weights`.
   INLINE size_t start(unsigned expert, unsigned weights) const {
     return size_t(expert) * (unsigned(outputs * depth) / weights);
   }
@@ -38,8 +38,8 @@ struct Projection {
 struct Experts {
   const uint16_t *x;    // [tokens, hidden]
   const int *ids;       // [tokens, top], each `id_words` long
-  const float *shares;  // [tokens, top]
-  uint16_t *gated;      // scratch [routes, tokens, width], with the shares in it
+  const float *shares;  // [tokens, top] the router's top-k weights
+  uint16_t *gated;      // scratch [routes, tokens, width], times the router's weights
   uint16_t *out;        // [tokens, hidden]
   Projection gate_up, down;
   int format, experts, tokens, top, id_words, hidden, width;
@@ -73,7 +73,7 @@ struct Visit {
   uint32_t tokens;  // a bit for each that chose the expert
 };
 
-// Whole warps call this. It has no tokens unless `route` is an expert's first.
+// Whole warps call this. The visit has no tokens unless `route` is its expert's first.
 INLINE Visit visit_of(const Experts &job, int route) {
   const int expert = job.expert(route);
   uint32_t tokens = 0, is_late = expert < 0;

@@ -1,4 +1,4 @@
-// What all the products share. Weights are widened in registers, for the tensor cores.
+// All the GEMMs share these tiles. Weights are dequantized to bf16 in registers.
 // The warps of a cluster share a tile's depth, and add their sums in a fixed order.
 #pragma once
 
@@ -20,7 +20,7 @@ INLINE uint32_t word_of(const uint4 &words, int index) {
   return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
-// A lane's share of 64 activations of one row, for four multiplications.
+// This is a lane's part of 64 activations of one row, for four MMAs.
 struct Activations {
   uint2 steps[4];
 
@@ -40,7 +40,7 @@ struct Activations {
     }
   }
 
-  // Two neighbours at a time, from shared memory. Lane 8n + g gives row g.
+  // Loads two neighbours at a time from shared memory. Lane 8n + g gives row g.
   INLINE void deal(const uint16_t *row) {
     UNROLLED for (int step = 0; step < 4; step += 2) {
       const uint4 pairs = deal_words(row + 16 * step + threadIdx.x % 32 / 8 * 8);
@@ -49,7 +49,7 @@ struct Activations {
   }
 };
 
-// Of 16 * TILES outputs, for 8 * GROUPS rows.
+// These are a lane's accumulators of 16 * TILES outputs, for 8 * GROUPS rows.
 template <int TILES, int GROUPS> struct Sums {
   static constexpr int COUNT = GROUPS * TILES * 4;
   static constexpr size_t BYTES_A_WARP = COUNT * 32 * sizeof(float);

@@ -19,6 +19,9 @@ def compile_moe_kernels():
     ]:
         gate_up = zeros(2 * width, hidden, factors, format)
         experts = Experts(gate_up, zeros(hidden, width, factors, format), width, limit)
-        x, shares = torch.zeros(tokens, hidden).bfloat16(), torch.zeros(tokens, top)
-        ids = shares.long() if limit else shares.int()
-        kernels.run_experts(x, experts, ids, shares)
+        x, topk_weights = (
+            torch.zeros(tokens, hidden).bfloat16(),
+            torch.zeros(tokens, top),
+        )
+        ids = topk_weights.long() if limit else topk_weights.int()
+        kernels.run_experts(x, experts, ids, topk_weights)

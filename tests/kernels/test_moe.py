@@ -45,10 +45,10 @@ def with_uneven_outputs(checkpoint):
     return checkpoint
 
 
-def run_both(checkpoint, x, shares, ids):
+def run_both(checkpoint, x, topk_weights, ids):
     experts = experts_of(checkpoint.layer())
     paths = kernels, reference
-    return [path.run_experts(x.to(DTYPE), experts, ids, shares) for path in paths]
+    return [path.run_experts(x.to(DTYPE), experts, ids, topk_weights) for path in paths]
 
 
 @quantizations
@@ -70,14 +70,14 @@ def test_the_layout_gives_back_the_checkpoint(quantization, is_uneven):
 
 @quantizations
 @pytest.mark.parametrize(
-    ("processors", "hidden", "width", "is_uneven"),
+    ("num_sms", "hidden", "width", "is_uneven"),
     [(132, 512, 64, False), (132, 128, 256, True), (1, 384, 192, True)],
     ids=["narrow tiles on two warps", "second product on two warps", "wide and padded"],
 )
 def test_kernels_equal_the_oracle(
-    monkeypatch, quantization, processors, hidden, width, is_uneven
+    monkeypatch, quantization, num_sms, hidden, width, is_uneven
 ):
-    monkeypatch.setattr(kernels, "card_limits", lambda device: (processors, 99 << 10))
+    monkeypatch.setattr(kernels, "card_limits", lambda device: (num_sms, 99 << 10))
     limit = 0.5 if quantization == "deepseek" else None
     checkpoint = Checkpoint(Shape(quantization, 2, 1, hidden, width, limit), DEVICE)
     x, _, ids = checkpoint.batch(2)
@@ -90,7 +90,7 @@ def test_kernels_equal_the_oracle(
 
 
 def awkward_batch(checkpoint):
-    x, shares, _ = checkpoint.batch(9)
+    x, topk_weights, _ = checkpoint.batch(9)
     rows = [
         [2, 0, -1],
         [-1, -1, -1],
@@ -100,17 +100,17 @@ def awkward_batch(checkpoint):
         [2, 0, 3],
     ]
     ids = torch.tensor(rows, device=DEVICE)
-    x[1], shares[ids < 0] = torch.nan, torch.nan
-    return [part.T.contiguous().T for part in (x, shares, ids)]
+    x[1], topk_weights[ids < 0] = torch.nan, torch.nan
+    return [part.T.contiguous().T for part in (x, topk_weights, ids)]
 
 
 def test_shared_repeated_and_missing_experts(monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(kernels, "multiply", Mock(wraps=kernels.multiply))
     checkpoint = Checkpoint(Shape("nvfp4", 4, 3, 128, 64), DEVICE)
-    x, shares, ids = awkward_batch(checkpoint)
-    for result in run_both(checkpoint, x, shares, ids):
-        assert relative_error(result, checkpoint.oracle(x, shares, ids)) < CLOSE
+    x, topk_weights, ids = awkward_batch(checkpoint)
+    for result in run_both(checkpoint, x, topk_weights, ids):
+        assert relative_error(result, checkpoint.oracle(x, topk_weights, ids)) < CLOSE
         assert not result[1].any()
     if DEVICE.type == "cpu":  # Three experts, each of four tiles and then two.
         assert kernels.multiply.call_count == 3 * (4 + 2)
@@ -118,19 +118,19 @@ def test_shared_repeated_and_missing_experts(monkeypatch):
 
 @pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize("quantization", ALL_QUANTIZATIONS)
-@pytest.mark.parametrize(("tokens", "processors"), [(1, 132), (2, 12), (3, 4), (9, 2)])
-def test_cuda_equals_the_oracle(monkeypatch, quantization, tokens, processors):
-    """Each case shares out a product in another way."""
-    monkeypatch.setattr(cuda, "card_limits", lambda device: (processors, 99 << 10))
+@pytest.mark.parametrize(("tokens", "num_sms"), [(1, 132), (2, 12), (3, 4), (9, 2)])
+def test_cuda_equals_the_oracle(monkeypatch, quantization, tokens, num_sms):
+    """Each case gets another launch config."""
+    monkeypatch.setattr(cuda, "card_limits", lambda device: (num_sms, 99 << 10))
     limit = 0.5 if quantization == "deepseek" else None
     checkpoint = Checkpoint(Shape(quantization, 4, 3, 128, 128, limit), DEVICE)
     if quantization != "fp8" and tokens > 1:
         with_uneven_outputs(checkpoint)
     experts = experts_of(checkpoint.layer())
     assert cuda.can_run(experts, 3)
-    x, shares, ids = batch = [part[:tokens] for part in awkward_batch(checkpoint)]
+    x, topk_weights, ids = batch = [part[:tokens] for part in awkward_batch(checkpoint)]
     for path in cuda, reference:
-        result = path.run_experts(x, experts, ids, shares)
+        result = path.run_experts(x, experts, ids, topk_weights)
         assert relative_error(result, checkpoint.oracle(*batch)) < 5e-3
         assert not result[1:2].any()
 
@@ -139,11 +139,11 @@ def test_cuda_equals_the_oracle(monkeypatch, quantization, tokens, processors):
 @pytest.mark.parametrize(("tokens", "splits"), [(4, 1), (9, 2)])
 def test_cuda_walks_through_many_fp8_blocks(monkeypatch, tokens, splits):
     """Each warp has more of them than it fetches ahead, and the last round is short."""
-    monkeypatch.setattr(cuda, "share_gate_up", lambda *_: cuda.Sharing(2))
-    monkeypatch.setattr(cuda, "share_down", lambda *_: cuda.Sharing(2, splits))
+    monkeypatch.setattr(cuda, "gate_up_config", lambda *_: cuda.LaunchConfig(2))
+    monkeypatch.setattr(cuda, "down_config", lambda *_: cuda.LaunchConfig(2, splits))
     checkpoint = Checkpoint(Shape("fp8", 5, 3, 384, 384), DEVICE)
-    x, shares, ids = batch = [part[:tokens] for part in awkward_batch(checkpoint)]
-    result = cuda.run_experts(x, experts_of(checkpoint.layer()), ids, shares)
+    x, topk_weights, ids = batch = [part[:tokens] for part in awkward_batch(checkpoint)]
+    result = cuda.run_experts(x, experts_of(checkpoint.layer()), ids, topk_weights)
     assert relative_error(result, checkpoint.oracle(*batch)) < 5e-3
 
 
@@ -158,13 +158,13 @@ def test_a_graph_follows_the_routing_and_repeats_itself(path, name, tokens, requ
         pytest.skip("only CUDA reads FP8 experts")
     checkpoint = Checkpoint(SHAPES[name]._replace(experts=32), DEVICE)
     experts = experts_of(checkpoint.layer())
-    x, shares, ids = batch = checkpoint.batch(tokens)
-    path.run_experts(x, experts, ids, shares)
+    x, topk_weights, ids = batch = checkpoint.batch(tokens)
+    path.run_experts(x, experts, ids, topk_weights)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = path.run_experts(x, experts, ids, shares)
+        result = path.run_experts(x, experts, ids, topk_weights)
     for part, new in zip(batch, checkpoint.batch(tokens), strict=True):
         part.copy_(new)
-    first = path.run_experts(x, experts, ids, shares)
+    first = path.run_experts(x, experts, ids, topk_weights)
     assert relative_error(first, checkpoint.oracle(*batch)) < CLOSE
     for _ in range(100):
         graph.replay()

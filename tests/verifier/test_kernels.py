@@ -86,7 +86,7 @@ def test_every_kind_of_request_in_one_batch(method, dtype, fp64):
 
 @pytest.mark.parametrize("method", METHODS[:2])
 def test_many_unfiltered_draws(method):
-    """Most are settled by a bound on the noise, and some by the full draw."""
+    """Most draws are decided by a bound on the noise, and some in full."""
     count = 512 if DEVICE.type == "cuda" else 24
     samplings = [Sampling(0.4), Sampling(1.0), Sampling(2.5), Sampling(9.0)]
     logits = peaked_logits(count, 4, VOCAB, seed=6).bfloat16()
@@ -176,9 +176,14 @@ def test_ragged_batches(described, method, vocab, seed):
         Rule(3, block=method == "block"),
         kinds_of(samplings, vocab),
     )
-    most = {"decoding": 4, "placeholder": 2, "last prefill chunk": 1, "mid prefill": 0}
+    max_emitted = {
+        "decoding": 4,
+        "placeholder": 2,
+        "last prefill chunk": 1,
+        "mid prefill": 0,
+    }
     for slot, emitted in zip(order, verdict.num_sampled.tolist(), strict=True):
-        limit = min(lengths[slot], most[stages[slot]])
+        limit = min(lengths[slot], max_emitted[stages[slot]])
         assert min(limit, 1) <= emitted <= limit
 
 
@@ -234,7 +239,7 @@ def test_rows_with_no_drafts_as_a_tree_has_them():
 def test_a_greedy_batch_launches_no_sampling_or_block_kernel(monkeypatch):
     for module, names in (
         (launch.scan, ["draw_kernel", "resample_kernel"]),
-        (launch.rows, ["filter_kernel", "weigh_kernel"]),
+        (launch.rows, ["filter_kernel", "target_probs_kernel"]),
         (launch.decide, ["decide_kernel"]),
     ):
         for name in names:

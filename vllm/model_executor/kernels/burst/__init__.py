@@ -1,1 +1,1 @@
-"""Triton kernels of the drafters, each beside its PyTorch reference."""
+"""These kernels serve drafters and quantized targets. Each has a PyTorch reference."""

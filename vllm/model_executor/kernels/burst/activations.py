@@ -1,4 +1,4 @@
-"""The work between two products. Each kernel can leave its result in FP8."""
+"""These kernels run between a draft's GEMMs. Each can quantize its result to FP8."""
 
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from vllm.triton_utils import tl, triton
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = tl.constexpr(448.0)
-SMALLEST_SCALE = tl.constexpr(1e-20)
+MIN_SCALE = tl.constexpr(1e-20)
 
 
 class Scaled(NamedTuple):
-    """A matrix in 8 bits with a factor for each row, or a plain one with none."""
+    """A matrix is either in 8 bits with a scale for each row, or wider with none."""
 
     values: torch.Tensor  # [rows, size]
     scales: torch.Tensor | None = None  # [rows] fp32
@@ -27,7 +27,7 @@ class Scaled(NamedTuple):
         if dtype.itemsize > 1:
             return cls(x.to(dtype))
         x, limit = x.float(), FP8_MAX.value if dtype == FP8 else 127
-        scales = (x.abs().amax(1) / limit).clamp(min=SMALLEST_SCALE.value)
+        scales = (x.abs().amax(1) / limit).clamp(min=MIN_SCALE.value)
         x = x / scales[:, None]
         return cls((x if dtype == FP8 else x.round()).to(dtype), scales)
 
@@ -51,9 +51,9 @@ def _store_row(
     column: tl.tensor,
     SIZE: tl.constexpr,
 ) -> None:
-    """`x` is 0 in the columns past SIZE."""
+    """The columns of `x` past SIZE must be 0, since they count towards its scale."""
     if scales_ptr is not None:
-        scale = tl.maximum(tl.max(tl.abs(x)) / FP8_MAX, SMALLEST_SCALE)
+        scale = tl.maximum(tl.max(tl.abs(x)) / FP8_MAX, MIN_SCALE)
         tl.store(scales_ptr + row, scale)
         x *= 1 / scale
     tl.store(out_ptr + row * SIZE + column, x, column < SIZE)
@@ -78,7 +78,7 @@ def _load_sum(
 @triton.jit
 def _add_norm_kernel(
     update_ptr: tl.tensor,  # [PARTS, rows, SIZE]
-    stream_ptr: tl.tensor,  # [rows, SIZE], or None
+    residual_ptr: tl.tensor,  # [rows, SIZE], or None
     weight_ptr: tl.tensor,  # [SIZE]
     eps: tl.tensor,
     total_ptr: tl.tensor,  # out [rows, SIZE]
@@ -86,17 +86,17 @@ def _add_norm_kernel(
     scales_ptr: tl.tensor,  # out [rows], or None
     PARTS: tl.constexpr,
     SIZE: tl.constexpr,
-    LANES: tl.constexpr,
+    PADDED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     exists = column < SIZE
     start_next(OVERLAP)
     weight = tl.load(weight_ptr + column, exists, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
     x = _load_sum(update_ptr, row, column, exists, PARTS, SIZE)
-    if stream_ptr is not None:
-        x += tl.load(stream_ptr + row * SIZE + column, exists, 0.0).to(tl.float32)
+    if residual_ptr is not None:
+        x += tl.load(residual_ptr + row * SIZE + column, exists, 0.0).to(tl.float32)
     tl.store(total_ptr + row * SIZE + column, x, exists)
     x *= tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight
     _store_row(x, out_ptr, scales_ptr, row, column, SIZE)
@@ -104,16 +104,16 @@ def _add_norm_kernel(
 
 @triton.jit
 def _narrow_kernel(
-    x_ptr: tl.tensor,  # [rows, SIZE], or the gates and then what they multiply
+    x_ptr: tl.tensor,  # [rows, SIZE], or [rows, gate and up] if GATED
     x_stride: tl.tensor,
     out_ptr: tl.tensor,  # out [rows, SIZE]
     scales_ptr: tl.tensor,  # out [rows], or None
     GATED: tl.constexpr,
     SIZE: tl.constexpr,
-    LANES: tl.constexpr,
+    PADDED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     start_next(OVERLAP)
     await_inputs(OVERLAP)
     places = x_ptr + row * x_stride + column
@@ -124,10 +124,10 @@ def _narrow_kernel(
 
 
 def row_options(size: int, device: torch.device) -> dict[str, int]:
-    """For the launch of a kernel with one program for each row."""
-    lanes = triton.next_power_of_2(size)
-    warps = min(max(lanes // 512, 1), 32)
-    return dict(SIZE=size, LANES=lanes, num_warps=warps, **overlap_options(device))
+    """Returns launch options for one program a row. The warp count is a guess."""
+    padded = triton.next_power_of_2(size)
+    warps = min(max(padded // 512, 1), 32)
+    return dict(SIZE=size, PADDED=padded, num_warps=warps, **overlap_options(device))
 
 
 def add_norm_triton(
@@ -174,7 +174,7 @@ def add_norm(
     eps: float,
     dtype: torch.dtype,
 ) -> tuple[Scaled, torch.Tensor]:
-    """The RMS norm of `stream` plus every part of `update`, and that sum."""
+    """Adds all parts of `update` to the residual `stream`. Returns RMS norm and sum."""
     run = add_norm_triton if update.is_cuda else add_norm_reference
     return run(update, stream, weight, eps, dtype)
 
@@ -197,7 +197,7 @@ def narrow_reference(x: torch.Tensor, dtype: torch.dtype, gated: bool) -> Scaled
 
 
 def narrow(x: torch.Tensor, dtype: torch.dtype, gated: bool = False) -> Scaled:
-    """`x` in `dtype`. If `gated`, SiLU of its first half times its second."""
+    """Returns `x` cast or quantized to `dtype`, after SiLU(gate) * up if `gated`."""
     if x.dtype == dtype and not gated:
         return Scaled(x)
     return (narrow_triton if x.is_cuda else narrow_reference)(x, dtype, gated)

@@ -1,10 +1,10 @@
-"""DFlash2's causal convolution along a block, with taps that depend on the row."""
+"""DFlash2 convolves causally along a block, with taps that depend on the row."""
 
 import torch
 
 from vllm.triton_utils import tl, triton
 
-CHANNELS_PER_PROGRAM = 512
+CHANNELS_PER_PROGRAM = 512  # This and the warp count are guesses.
 
 
 @triton.jit

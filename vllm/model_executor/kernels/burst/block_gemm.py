@@ -1,6 +1,6 @@
-"""Products of a few 16-bit rows with FP8 weights that have a scale for each block.
+"""This GEMM multiplies a few 16-bit rows by FP8 weights with a scale for each block.
 
-The weights are widened on their way to the tensor cores, so the rows are never
+The weights are dequantized on their way to the tensor cores, so the rows are never
 quantized: that saves a launch, and their rounding.
 """
 
@@ -20,9 +20,9 @@ from vllm.triton_utils import tl, triton
 
 BLOCK = tl.constexpr(128)
 ROWS = tl.constexpr(16)
-# The blocks of depth that a program takes at once, one for each warp.
-WARPS = tl.constexpr(4)
-MOST_STAGES = 3
+# Each warp takes its own block of the depth. The warp count is a guess. The stages and
+# the tile width were revised along with benchmarks.linear, which ran on an H200.
+WARPS, MAX_STAGES = tl.constexpr(4), 3
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -68,7 +68,7 @@ def _block_gemm_kernel(
             factor = (exponent << 23).to(tl.float32, bitcast=True)
         else:
             factor = tl.load(scales_ptr + block * scales_column_stride, inside, 0.0)
-        # Straight from FP8 to bf16 compiles to an instruction slower than the memory.
+        # A direct cast from FP8 to bf16 would be slower than the loads that feed it.
         a = a.to(tl.float16).to(tl.float32).to(b.dtype)
         totals += factor * tl.dot(a, b, input_precision="ieee")
 
@@ -82,7 +82,7 @@ def is_packed(scales: torch.Tensor) -> bool:
 
 
 def can_read(weight: torch.Tensor, scales: torch.Tensor) -> bool:
-    """Whether these are in one of the layouts of `block_factors`."""
+    """Returns whether the tensors are in a layout that `block_factors` can read."""
     if weight.dim() != 2 or weight.dtype != FP8 or not weight.is_contiguous():
         return False
     outputs, blocks = len(weight), weight.shape[1] / BLOCK.value
@@ -93,7 +93,7 @@ def can_read(weight: torch.Tensor, scales: torch.Tensor) -> bool:
 
 
 def block_factors(scales: torch.Tensor, outputs: int, blocks: int) -> torch.Tensor:
-    """[outputs, blocks], from a checkpoint's fp32 scales or from packed ones.
+    """Returns [outputs, blocks] scales, from a checkpoint's fp32 ones or packed ones.
 
     On Blackwell, DeepGEMM gives each output its own exponents, four to an int32.
     """
@@ -103,8 +103,8 @@ def block_factors(scales: torch.Tensor, outputs: int, blocks: int) -> torch.Tens
     return (exponents.float() - 127).exp2()
 
 
-def widen_blocks(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """[outputs, depth] in fp32."""
+def dequantize_blocks(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Returns the dequantized weight, [outputs, depth] in fp32."""
     blocks = weight.float().unflatten(1, (-1, BLOCK.value))
     return (blocks * block_factors(scales, *blocks.shape[:2])[..., None]).flatten(1)
 
@@ -112,16 +112,16 @@ def widen_blocks(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 def block_gemm_reference(
     x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
 ) -> torch.Tensor:
-    return (x.float() @ widen_blocks(weight, scales).T).to(x.dtype)
+    return (x.float() @ dequantize_blocks(weight, scales).T).to(x.dtype)
 
 
 def block_gemm_triton(
     x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
 ) -> torch.Tensor:
     x = x if x.stride(1) == 1 else x.contiguous()
-    (outputs, depth), (processors, memory) = weight.shape, card_limits(x.device)
+    (outputs, depth), (num_sms, memory) = weight.shape, card_limits(x.device)
     # Every program reads all of `x`, so tiles are as wide as still fills the card.
-    tile = 32 if outputs >= 64 * processors else 16
+    tile = 32 if outputs >= 64 * num_sms else 16
     stage = WARPS.value * BLOCK.value * (tile + ROWS.value * x.itemsize)
     out = x.new_empty(len(x), outputs)
     _block_gemm_kernel[triton.cdiv(len(x), ROWS.value), triton.cdiv(outputs, tile)](
@@ -137,7 +137,7 @@ def block_gemm_triton(
         PACKED=is_packed(scales),
         OUTPUTS=tile,
         # Two programs share a multiprocessor where it has the memory.
-        STAGES=max(2, min(MOST_STAGES, memory // (2 * stage) + 1)),
+        STAGES=max(2, min(MAX_STAGES, memory // (2 * stage) + 1)),
         num_warps=WARPS.value,
         **overlap_options(x.device),
     )
@@ -153,24 +153,24 @@ class Job(ctypes.Structure):
 
 
 def cuda_tiling(x: torch.Tensor, outputs: int) -> tuple[int, int, int]:
-    """A block's tiles of 16 outputs, its warps, and their blocks of depth in flight.
+    """Returns a thread block's 16-output tiles, its warps, and their prefetch depth.
 
-    Measured on an H200. The wider the layer, the smaller a block must be for all of
-    them to run at once.
+    The rules were measured on an H200. The wider the layer, the smaller a thread block
+    must be for all of them to run at once.
     """
-    each, blocks = outputs / 16 / card_limits(x.device)[0], x.shape[1] // BLOCK.value
+    per_sm, blocks = outputs / 16 / card_limits(x.device)[0], x.shape[1] // BLOCK.value
     has_two_groups = len(x) > 8
-    if each > 5:
+    if per_sm > 5:
         tiles, warps = 2, 5 if has_two_groups else 6
-    elif each > 4:
+    elif per_sm > 4:
         tiles, warps = 1, 4 if has_two_groups else 6
-    elif each > 3.5:
+    elif per_sm > 3.5:
         tiles, warps = 2, 8
-    elif each > 2:
+    elif per_sm > 2:
         tiles, warps = 1, 6 if has_two_groups else 8
     else:
         tiles, warps = 1, 16
-    return tiles, min(warps, blocks), 1 if each > 1 else 2 if has_two_groups else 4
+    return tiles, min(warps, blocks), 1 if per_sm > 1 else 2 if has_two_groups else 4
 
 
 def block_gemm_cuda(
@@ -187,8 +187,8 @@ def block_gemm_cuda(
 def block_gemm(
     x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
 ) -> torch.Tensor:
-    """[rows, outputs]"""
-    is_usual = x.dtype == torch.bfloat16 and not is_packed(scales)
-    if is_usual and 0 < len(x) <= ROWS.value and native.library(x.device):
+    """Returns [rows, outputs], from the CUDA kernel where that is built and applies."""
+    suits_cuda = x.dtype == torch.bfloat16 and not is_packed(scales)
+    if suits_cuda and 0 < len(x) <= ROWS.value and native.library(x.device):
         return block_gemm_cuda(x, weight, scales)
     return (block_gemm_triton if x.is_cuda else block_gemm_reference)(x, weight, scales)

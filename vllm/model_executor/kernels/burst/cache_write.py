@@ -1,4 +1,4 @@
-"""Norm, rotary embedding and the write to the paged cache, for any layers at once."""
+"""One launch does QK norm, rotary embedding and the KV cache write of many layers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import torch
 from vllm.model_executor.kernels.burst.activations import FP8, FP8_MAX
 from vllm.model_executor.kernels.burst.norm_rope import (
     HEADS_PER_PROGRAM,
-    load_turned,
+    load_rotated,
     norm_rope_reference,
 )
 from vllm.model_executor.kernels.burst.overlap import await_inputs, overlap_options
@@ -25,7 +25,7 @@ class Rotation(NamedTuple):
 
 
 class Destination(NamedTuple):
-    """One layer's cache. What goes into FP8 is first divided by its scale."""
+    """This is a layer's KV cache. In FP8, entries are divided by their scale."""
 
     cache: torch.Tensor  # [pages, heads, page size, key and value]
     slots: torch.Tensor  # [tokens] -1 writes nothing
@@ -51,7 +51,7 @@ def _cache_write_kernel(
     positions_ptr: tl.tensor,
     eps: tl.tensor,
     NEOX: tl.constexpr,
-    # Each a tuple, by layer.
+    # The next four are tuples, with an entry for each layer.
     caches: tl.tensor,
     slots: tl.tensor,
     k_scales: tl.tensor,
@@ -78,7 +78,7 @@ def _cache_write_kernel(
     row = layer * tl.num_programs(0) + token
     source = heads_ptr + (row * (Q_HEADS + 2 * KV_HEADS) + head) * DIM
     await_inputs(OVERLAP)
-    a, b, left, right = load_turned(
+    a, b, left, right = load_rotated(
         source,
         q_weight_ptr,
         k_weights_ptr + layer * DIM,
@@ -183,7 +183,7 @@ def cache_write(
 ) -> torch.Tensor:
     """Returns a single layer's queries, in FP8 if they have a scale.
 
-    Several layers have no queries, and caches of one shape, strides and dtype.
+    With several layers there are no queries, and caches share shape, strides and dtype.
     """
     run = cache_write_triton if heads.is_cuda else cache_write_reference
     return run(heads, rotation, layers, value_factor, q_scale)

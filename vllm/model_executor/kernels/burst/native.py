@@ -1,4 +1,4 @@
-"""Calls the CUDA kernels of csrc/, which an install builds only where nvcc is."""
+"""This module calls the CUDA kernels of csrc/, which only nvcc can have built."""
 
 import ctypes
 from functools import cache
@@ -14,7 +14,7 @@ logger = init_logger(__name__)
 
 
 def open_library(file: Path) -> ctypes.CDLL:
-    """Each function returns null, or what went wrong."""
+    """The library's functions return null on success, and else an error message."""
     opened = ctypes.CDLL(str(file))
     opened.block_gemm.restype = opened.experts.restype = ctypes.c_char_p
     return opened
@@ -34,7 +34,7 @@ def library(device: torch.device) -> ctypes.CDLL | None:
 
 
 def fields(pointers: str, integers: str) -> list[tuple[str, type]]:
-    """Of a structure in csrc/."""
+    """Returns the ctypes fields of a struct in csrc/, from space-separated names."""
     kinds = (pointers, ctypes.c_void_p), (integers, ctypes.c_int)
     return [(name, kind) for names, kind in kinds for name in names.split()]
 
@@ -44,7 +44,7 @@ def addresses(*tensors: torch.Tensor | None) -> list[int | None]:
 
 
 def aligned(x: torch.Tensor) -> torch.Tensor:
-    """With every row at a multiple of 16 bytes."""
+    """Returns `x`, or a copy if some row does not start at a multiple of 16 bytes."""
     if x.stride(1) == 1 and (x.data_ptr() | x.stride(0) * x.itemsize) % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)

@@ -1,10 +1,10 @@
-"""Per-head RMS norm and rotary embedding of queries and keys, in one launch."""
+"""One launch does the per-head RMS norm and rotary embedding of queries and keys."""
 
 import torch
 
 from vllm.triton_utils import tl, triton
 
-HEADS_PER_PROGRAM = 8
+HEADS_PER_PROGRAM = 8  # This and the warp count are guesses.
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def _weight(
 
 
 @triton.jit
-def load_turned(
+def load_rotated(
     source: tl.tensor,  # [heads, 1] where each starts
     q_weight_ptr: tl.tensor,
     k_weight_ptr: tl.tensor,
@@ -34,20 +34,20 @@ def load_turned(
     NEOX: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Normed and rotated heads as pairs of channels, and which channels those are."""
+    """Returns both halves of each normed and rotated pair, and their channels."""
     pair = tl.arange(0, PAIRS)[None, :]
-    turns, exists = pair < ROTARY // 2, pair < DIM // 2  # The others turn by 0.
+    rotates, exists = pair < ROTARY // 2, pair < DIM // 2  # Others rotate by 0.
     if NEOX:
         left, right = pair, pair + DIM // 2
         if ROTARY < DIM:
-            left = tl.where(turns, pair, pair + ROTARY // 2)
-            right = tl.where(turns, pair + ROTARY // 2, right)
+            left = tl.where(rotates, pair, pair + ROTARY // 2)
+            right = tl.where(rotates, pair + ROTARY // 2, right)
     else:
         left, right = 2 * pair, 2 * pair + 1
     a = tl.load(source + left, exists & wanted, 0.0).to(tl.float32)
     b = tl.load(source + right, exists & wanted, 0.0).to(tl.float32)
-    cos = tl.load(angles_ptr + pair, turns, 1.0).to(tl.float32)
-    sin = tl.load(angles_ptr + pair + ROTARY // 2, turns, 0.0).to(tl.float32)
+    cos = tl.load(angles_ptr + pair, rotates, 1.0).to(tl.float32)
+    sin = tl.load(angles_ptr + pair + ROTARY // 2, rotates, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / DIM + eps)
     a *= scale * _weight(q_weight_ptr, k_weight_ptr, left, exists, is_q)
     b *= scale * _weight(q_weight_ptr, k_weight_ptr, right, exists, is_q)
@@ -79,7 +79,7 @@ def _norm_rope_kernel(
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     exists = (tl.arange(0, PAIRS)[None, :] < DIM // 2) & (head < Q_HEADS + K_HEADS)
     is_q, is_k = exists & (head < Q_HEADS), exists & (head >= Q_HEADS)
-    a, b, left, right = load_turned(
+    a, b, left, right = load_rotated(
         heads_ptr + layer * layer_stride + token * token_stride + head * DIM,
         q_weight_ptr,
         k_weights_ptr + layer * DIM,
@@ -169,7 +169,7 @@ def norm_rope_reference(
 
 
 # (heads, q_weight, k_weights, cos_sin, positions, k_heads, eps, neox) -> (q, k).
-# The last `k_heads` heads are keys. An op, so that compilation keeps it whole.
+# The last `k_heads` heads are keys. As an op, it is opaque to torch.compile.
 norm_rope = torch.library.custom_op(
     "burst::norm_rope", norm_rope_reference, mutates_args=()
 )

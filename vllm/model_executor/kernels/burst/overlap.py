@@ -1,4 +1,4 @@
-"""Lets a kernel start while the one before it ends, on Hopper and later.
+"""Programmatic dependent launch starts a kernel while the last one ends (Hopper on).
 
 A draft pass is dozens of short kernels, and the gaps between them are time in which
 no weight is read. Before `await_inputs`, a kernel may touch only what never changes.
@@ -17,7 +17,7 @@ def can_overlap(device: torch.device) -> bool:
 
 
 def overlap_options(device: torch.device) -> dict[str, bool]:
-    """For the launch of a kernel with an OVERLAP argument."""
+    """Returns the launch options of a kernel that has an OVERLAP argument."""
     if can_overlap(device):
         return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}

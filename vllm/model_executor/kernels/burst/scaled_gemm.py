@@ -17,9 +17,9 @@ from vllm.model_executor.kernels.burst.overlap import (
 from vllm.triton_utils import tl, triton
 
 # FP8 products with more rows go to vLLM's CUTLASS kernel, which needs a launch for each
-# weight of a stack. Both limits were chosen on an H200. Int8 has no such kernel.
+# weight of a stack. No sweep of either limit is on record. Int8 has no such kernel.
 MAX_FP8_ROWS, MAX_FP8_ROWS_OF_A_STACK = 128, 512
-# Both sides of a weight divide by this.
+# Both dimensions of a weight must be multiples of this, as CUTLASS requires.
 ALIGNMENT = 16
 
 
@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
     outputs: int
     depth: int
     stages: int
-    splits: int = 1  # programs that share the depth of one tile
+    splits: int = 1  # split-K: programs that share the depth of one tile
     warps: int = 4
     group: int = 0  # row tiles that go through the weight together, or 0 for all
 
@@ -50,8 +50,8 @@ def _scaled_gemm_kernel(
     rows: tl.tensor,
     outputs: tl.tensor,
     depth: tl.tensor,
-    span: tl.tensor,  # of the depth, for each part
-    # From one part to the next, either the columns move on, or the weight's rows.
+    span: tl.tensor,  # how much of the depth one part covers
+    # The next part starts this many columns on (split-K), or weight rows on (a stack).
     column_step: tl.tensor,
     row_step: tl.tensor,
     GATED: tl.constexpr,
@@ -72,7 +72,7 @@ def _scaled_gemm_kernel(
     output = tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     # A tile past the edge reads the last row again, which spares the loop a mask.
     stored = tl.minimum(output, outputs - 1).to(tl.int64)
-    if GATED:  # Each gate lies beside what it multiplies.
+    if GATED:  # Gate and up rows are interleaved, so that one tile has both.
         stored = stored // 2 + stored % 2 * (outputs // 2)
     stored += part * row_step
     factors = tl.load(weight_scales_ptr + stored)
@@ -101,9 +101,11 @@ def _scaled_gemm_kernel(
         gates, values = tl.split(tl.reshape(total.T, [ROWS, OUTPUTS // 2, 2]))
         pair = tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
         half = tl.multiple_of(outputs // 2, 8)
-        line = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
+        out_row = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
         gated = gates * tl.sigmoid(gates) * values
-        tl.store(out_ptr + line * half + pair, gated, (line < rows) & (pair < half))
+        tl.store(
+            out_ptr + out_row * half + pair, gated, (out_row < rows) & (pair < half)
+        )
     else:
         places = out_ptr + (part * rows + row) * outputs + output
         tl.store(places, total, (row < rows) & (output < outputs))
@@ -111,7 +113,7 @@ def _scaled_gemm_kernel(
 
 @cache
 def card_limits(device: torch.device) -> tuple[int, int]:
-    """Multiprocessors, and the shared memory of each. Without a GPU, an RTX card's."""
+    """Returns the SM count and a block's shared memory, an RTX 5090's without a GPU."""
     if device.type != "cuda":
         return 170, 99 << 10
     card: Any = torch.cuda.get_device_properties(device)
@@ -119,20 +121,20 @@ def card_limits(device: torch.device) -> tuple[int, int]:
 
 
 def choose_tiling(x: torch.Tensor, outputs: int, may_split: bool) -> Tiling:
-    """One deep pipeline on each multiprocessor, or else several shallow ones."""
-    processors, memory = card_limits(x.device)
+    """An SM gets one deep pipeline, or several shallow ones if tiles outnumber SMs."""
+    num_sms, memory = card_limits(x.device)
     rows, tiles = next((n for n in (16, 64) if n >= len(x)), 128), outputs // 64
     if len(x) > rows and x.dtype != FP8:
         large = LARGE_INT8_TILING
         programs = triton.cdiv(len(x), large.rows) * triton.cdiv(outputs, large.outputs)
-        tiling = large if 4 * programs >= 3 * processors else SMALL_INT8_TILING
-    elif len(x) > rows:
+        tiling = large if 4 * programs >= 3 * num_sms else SMALL_INT8_TILING
+    elif len(x) > rows:  # The rest were set along with benchmarks.draft, on an H200.
         tiling = Tiling(rows, 128, 128, 3, warps=8)
-    elif tiles > processors and rows == 16:
+    elif tiles > num_sms and rows == 16:
         tiling = Tiling(rows, 64, 256, 3)
-    elif tiles > processors:
-        tiling = Tiling(rows, 64, 128, 3 if rows > 64 and tiles > 2 * processors else 4)
-    elif may_split and x.shape[1] % 512 == 0 and 2 * tiles <= processors:
+    elif tiles > num_sms:
+        tiling = Tiling(rows, 64, 128, 3 if rows > 64 and tiles > 2 * num_sms else 4)
+    elif may_split and x.shape[1] % 512 == 0 and 2 * tiles <= num_sms:
         tiling = Tiling(rows, 64, 256, 8, splits=2)
     else:
         tiling = Tiling(rows, 64, 256, 5)
@@ -222,9 +224,9 @@ def scaled_gemm(
     dtype: torch.dtype,
     may_split: bool = False,
 ) -> torch.Tensor:
-    """[parts, rows, outputs] whose sum is the product: one part unless `may_split`.
+    """Returns [parts, rows, outputs] that sum to the product, one unless `may_split`.
 
-    A stack of weights, which takes no bias, gives a part for each.
+    A stack of weights takes no bias, and gives each weight's product as one part.
     """
     if not x.values.is_cuda:
         return scaled_gemm_reference(x, weight, bias, dtype)
@@ -236,7 +238,7 @@ def scaled_gemm(
 def gated_gemm(
     x: Scaled, weight: Scaled, dtype: torch.dtype, out_dtype: torch.dtype
 ) -> Scaled:
-    """SiLU of the product's first half times its second, in `dtype` on the way."""
+    """Returns SiLU(gate) * up of the product, rounded to `dtype` and `out_dtype`."""
     if x.values.is_cuda and not _needs_cutlass(x, weight):
         gated = scaled_gemm_triton(x, weight, None, dtype, False, gated=True)
         return narrow(gated[0], out_dtype)

@@ -1,4 +1,4 @@
-"""Finds the likeliest rows of a vocabulary head without writing its logits."""
+"""These kernels find an LM head's likeliest tokens without writing all its logits."""
 
 import torch
 
@@ -10,16 +10,16 @@ __all__ = ["GROUP", "PICKS", "Sketch", "candidates", "keep_best"]
 
 
 def candidates(
-    hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, hands: int
+    hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, buckets: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """[len(hidden), hands * PICKS] different rows of `head`, and their exact logits."""
-    assert hands * PICKS <= sketch.groups <= sketch.tokens
+    """Returns buckets * PICKS distinct rows of `head` a position, and their logits."""
+    assert buckets * PICKS <= sketch.groups <= sketch.tokens
     path = kernels if hidden.is_cuda else reference
-    return path.candidates(hidden, sketch, head, hands)
+    return path.candidates(hidden, sketch, head, buckets)
 
 
 def keep_best(
     rows: torch.Tensor, logits: torch.Tensor, count: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The `count` best candidates of each position, best first. NaN comes last."""
+    """Returns each position's `count` best candidates, best first and NaN last."""
     return (kernels if rows.is_cuda else reference).keep_best(rows, logits, count)

@@ -1,11 +1,11 @@
-"""Rotate the hidden states, scan the sketch, and score the few rows that lead."""
+"""Three kernels rotate the hidden states, scan the sketch and score the best rows."""
 
 from typing import NamedTuple
 
 import torch
 
 from vllm.model_executor.kernels.burst.head import reference
-from vllm.model_executor.kernels.burst.head.sketch import GROUP, ROTATED, Sketch
+from vllm.model_executor.kernels.burst.head.sketch import GROUP, HADAMARD, Sketch
 from vllm.model_executor.kernels.burst.overlap import (
     await_inputs,
     overlap_options,
@@ -16,7 +16,7 @@ from vllm.triton_utils import tl, triton
 # A key is an int32 that sorts like a score, with the token's place in its lowest bits.
 NO_KEY = tl.constexpr(-(2**31))
 PICKS = tl.constexpr(reference.PICKS)
-RIVALS = tl.constexpr(32)
+COMPARE_TILE = tl.constexpr(32)  # This size is a guess.
 
 
 class Tiling(NamedTuple):
@@ -36,16 +36,16 @@ def _rotate_kernel(
     sums_ptr: tl.tensor,  # out [rows] of `x`
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
-    RUNS: tl.constexpr,
+    BLOCKS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, ROTATED)
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, HADAMARD)
     start_next(OVERLAP)
     parity = lane[:, None] & lane[None, :]
     for shift in tl.static_range(3):
         parity ^= parity >> (4 >> shift)
     signs = tl.where(parity % 2 == 0, 1.0, -1.0)
-    column = tl.arange(0, RUNS)[:, None] * ROTATED + lane[None, :]
+    column = tl.arange(0, BLOCKS)[:, None] * HADAMARD + lane[None, :]
     await_inputs(OVERLAP)
     hidden = tl.load(hidden_ptr + row * hidden_stride + column, column < SIZE, 0.0)
     x = tl.dot(hidden.to(tl.float32), signs)
@@ -56,7 +56,7 @@ def _rotate_kernel(
 
 @triton.jit
 def _nibbles(codes: tl.tensor, SHIFT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    if PTX:  # Four bytes an instruction, where the compiler takes them one by one.
+    if PTX:  # This does four bytes at once, where the compiler would do one.
         nibbles = tl.inline_asm_elementwise(
             f"shr.u32 $0, $1, {SHIFT}; and.b32 $0, $0, 0x0F0F0F0F;",
             "=r,r",
@@ -123,28 +123,28 @@ def _rescore_kernel(
     hidden_ptr: tl.tensor,  # [rows, SIZE]
     hidden_stride: tl.tensor,
     head_ptr: tl.tensor,  # [vocabulary, SIZE]
-    rows_ptr: tl.tensor,  # out [rows, HANDS * PICKS] of the head
-    logits_ptr: tl.tensor,  # out [rows, HANDS * PICKS]
+    rows_ptr: tl.tensor,  # out [rows, BUCKETS * PICKS] of the head
+    logits_ptr: tl.tensor,  # out [rows, BUCKETS * PICKS]
     GROUPS: tl.constexpr,
-    HANDS: tl.constexpr,
-    CARDS: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    BUCKET_SIZE: tl.constexpr,
     SIZE: tl.constexpr,
     DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, hand = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    group, pick = tl.arange(0, CARDS) * HANDS + hand, tl.arange(0, PICKS)
+    row, bucket = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    group, pick = tl.arange(0, BUCKET_SIZE) * BUCKETS + bucket, tl.arange(0, PICKS)
     start_next(OVERLAP)
     await_inputs(OVERLAP)
     keys = tl.load(keys_ptr + row * GROUPS + group, group < GROUPS, NO_KEY)
     # With its token in the low half, a key is unique, and its maximum names the token.
     tokens = (keys & (GROUP - 1)) * GROUPS + group
-    cards = tl.where(group < GROUPS, keys.to(tl.int64) << 32 | tokens, -(2**63))
+    entries = tl.where(group < GROUPS, keys.to(tl.int64) << 32 | tokens, -(2**63))
     chosen = tl.zeros([PICKS], tl.int64)
     for index in tl.static_range(PICKS):
-        best = tl.max(cards)
+        best = tl.max(entries)
         chosen = tl.where(pick == index, best & 0x7FFFFFFF, chosen)
-        cards = tl.where(cards == best, -(2**63), cards)
+        entries = tl.where(entries == best, -(2**63), entries)
 
     total = tl.zeros([PICKS, DEPTH], tl.float32)
     for start in tl.static_range(0, SIZE, DEPTH):
@@ -154,7 +154,7 @@ def _rescore_kernel(
             head_ptr + chosen[:, None] * SIZE + column, column < SIZE, 0.0
         )
         total += weights.to(tl.float32) * x.to(tl.float32)
-    at = (row * HANDS + hand) * PICKS + pick
+    at = (row * BUCKETS + bucket) * PICKS + pick
     tl.store(rows_ptr + at, chosen)
     tl.store(logits_ptr + at, tl.sum(total, 1))
 
@@ -166,41 +166,41 @@ def _keep_best_kernel(
     kept_rows_ptr: tl.tensor,  # out [rows, COUNT]
     kept_logits_ptr: tl.tensor,  # out [rows, COUNT]
     SIZE: tl.constexpr,
-    LANES: tl.constexpr,
+    PADDED: tl.constexpr,
     COUNT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     await_inputs(OVERLAP)
     x = tl.load(logits_ptr + row * SIZE + lane, lane < SIZE, float("-inf"))
     x = tl.where(x == x, x, float("-inf"))
     tokens = tl.load(rows_ptr + row * SIZE + lane, lane < SIZE, 0)
-    place = tl.zeros([LANES], tl.int32)
-    for start in range(0, SIZE, RIVALS):
-        rival = tl.arange(0, RIVALS)[:, None] + start
-        theirs = tl.load(logits_ptr + row * SIZE + rival, rival < SIZE, float("-inf"))
+    place = tl.zeros([PADDED], tl.int32)
+    for start in range(0, SIZE, COMPARE_TILE):
+        other = tl.arange(0, COMPARE_TILE)[:, None] + start
+        theirs = tl.load(logits_ptr + row * SIZE + other, other < SIZE, float("-inf"))
         theirs = tl.where(theirs == theirs, theirs, float("-inf"))
-        leads = tl.where(rival < lane[None, :], theirs >= x, theirs > x)
-        place += tl.sum(leads.to(tl.int32), 0)
+        wins = tl.where(other < lane[None, :], theirs >= x, theirs > x)
+        place += tl.sum(wins.to(tl.int32), 0)
     kept = (place < COUNT) & (lane < SIZE)
     tl.store(kept_rows_ptr + row * COUNT + place, tokens, kept)
     tl.store(kept_logits_ptr + row * COUNT + place, x, kept)
 
 
 def choose_tiling(rows: int) -> Tiling:
-    """Measured on an H200. Each takes under the 99 KiB that every card has."""
+    """The tilings were measured on an H200. Each fits the 99 KiB of sm_86."""
     if rows <= 16:
         return Tiling(16, 64, 256, 4, 3)
     if rows <= 64:
         return Tiling(64, 64, 128, 4, 3)
-    return Tiling(128, 128, 64, 8, 4, registers=128)  # So that two programs fit.
+    return Tiling(128, 128, 64, 8, 4, registers=128)  # Two programs fit an SM.
 
 
 def _scan(hidden: torch.Tensor, sketch: Sketch, tiling: Tiling) -> torch.Tensor:
     (rows, size), device = hidden.shape, hidden.device
     x = hidden.new_empty(rows, sketch.width, dtype=torch.int8)
     sums = hidden.new_empty(rows, dtype=torch.float32)
-    runs = max(triton.next_power_of_2(sketch.width // ROTATED.value), 16)
+    blocks = max(triton.next_power_of_2(sketch.width // HADAMARD.value), 16)
     _rotate_kernel[(rows,)](
         hidden,
         hidden.stride(0),
@@ -208,7 +208,7 @@ def _scan(hidden: torch.Tensor, sketch: Sketch, tiling: Tiling) -> torch.Tensor:
         sums,
         SIZE=size,
         WIDTH=sketch.width,
-        RUNS=runs,
+        BLOCKS=blocks,
         **overlap_options(device),
     )
     keys = hidden.new_empty(rows, sketch.groups, dtype=torch.int32)
@@ -243,16 +243,13 @@ def _allocate(like: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tenso
 
 
 def candidates(
-    hidden: torch.Tensor,
-    sketch: Sketch,
-    head: torch.Tensor,
-    hands: int,
+    hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, buckets: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     assert hidden.stride(1) == 1 and head.is_contiguous()
     keys = _scan(hidden, sketch, choose_tiling(len(hidden)))
-    rows, logits = _allocate(hidden, hands * PICKS.value)
-    is_crowded = len(hidden) * hands >= 2048
-    _rescore_kernel[len(hidden), hands](
+    rows, logits = _allocate(hidden, buckets * PICKS.value)
+    fills_card = len(hidden) * buckets >= 2048  # No sweep of this is on record.
+    _rescore_kernel[len(hidden), buckets](
         keys,
         hidden,
         hidden.stride(0),
@@ -260,11 +257,11 @@ def candidates(
         rows,
         logits,
         GROUPS=sketch.groups,
-        HANDS=hands,
-        CARDS=triton.next_power_of_2(triton.cdiv(sketch.groups, hands)),
+        BUCKETS=buckets,
+        BUCKET_SIZE=triton.next_power_of_2(triton.cdiv(sketch.groups, buckets)),
         SIZE=hidden.shape[1],
-        DEPTH=512 if is_crowded else 1024,
-        num_warps=1 if is_crowded else 4,
+        DEPTH=512 if fills_card else 1024,
+        num_warps=1 if fills_card else 4,
         **overlap_options(hidden.device),
     )
     return rows, logits
@@ -280,7 +277,7 @@ def keep_best(
         logits,
         *kept,
         SIZE=rows.shape[1],
-        LANES=triton.next_power_of_2(rows.shape[1]),
+        PADDED=triton.next_power_of_2(rows.shape[1]),
         COUNT=count,
         **overlap_options(rows.device),
     )

@@ -1,16 +1,16 @@
-"""The shortlisting head in plain PyTorch."""
+"""This is the shortlisting head in plain PyTorch."""
 
 import torch
 import torch.nn.functional as F
 
 from vllm.model_executor.kernels.burst.head.sketch import GROUP, Sketch, rotate
 
-# Groups are dealt into hands, and each hand gives its best few to be scored exactly.
+# Group g is in bucket g % buckets. A bucket's PICKS best (a guess) are scored exactly.
 PICKS = 4
 
 
 def candidates(
-    hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, hands: int
+    hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, buckets: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     x = rotate(hidden, sketch.width)
     x = (x * (127 / x.abs().amax(1, keepdim=True).clamp(min=1e-20))).round()
@@ -19,12 +19,11 @@ def candidates(
     tokens = sketch.token_of(torch.arange(len(sketch.codes), device=head.device))
     scores[:, tokens >= sketch.tokens] = -torch.inf
 
-    leads, places = scores.unflatten(1, (-1, GROUP.value)).max(2)
-    leads = F.pad(leads, (0, -sketch.groups % hands), value=-torch.inf)
-    best = leads.unflatten(1, (-1, hands)).mT.topk(PICKS).indices
-    groups = (best * hands + torch.arange(hands, device=head.device)[:, None]).flatten(
-        1
-    )
+    maxima, places = scores.unflatten(1, (-1, GROUP.value)).max(2)
+    maxima = F.pad(maxima, (0, -sketch.groups % buckets), value=-torch.inf)
+    best = maxima.unflatten(1, (-1, buckets)).mT.topk(PICKS).indices
+    bucket = torch.arange(buckets, device=head.device)[:, None]
+    groups = (best * buckets + bucket).flatten(1)
     rows = places.gather(1, groups) * sketch.groups + groups
     return rows, (head[rows].float() @ hidden.float()[..., None])[..., 0]
 

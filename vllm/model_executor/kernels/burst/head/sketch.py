@@ -1,4 +1,4 @@
-"""A 4-bit sketch of a vocabulary head: good enough to tell which rows to score.
+"""A sketch is a 4-bit copy of an LM head, good enough to tell which rows to score.
 
 It needs no calibration. Taking away the mean row shifts all of a position's logits
 alike, and a Hadamard rotation of each 64 columns, applied to the hidden states too,
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from vllm.triton_utils import tl
 
-ROTATED = tl.constexpr(64)
+HADAMARD = tl.constexpr(64)  # This size and GROUP are guesses.
 # The scan keeps one token of each group. Neighbours in a vocabulary are often rivals
 # (digits, punctuation), so token t is in group t % groups, at place t // groups.
 GROUP = tl.constexpr(32)
@@ -21,13 +21,13 @@ TILE_ROWS, TILE_BYTES = 128, 128
 # Of all 16-level uniform quantizers, the one with this step has the least squared error
 # on a Gaussian. The step is in standard deviations.
 STEP = 0.3352
-ELEMENTS_A_PASS = 1 << 22
+CHUNK_ELEMENTS = 1 << 22
 
 
 def rotate(x: torch.Tensor, width: int) -> torch.Tensor:
-    """[rows, width] in fp32, not normalized. `x` is padded with zeros."""
+    """Returns the unnormalized Hadamard rotation of `x`, zero-padded to `width`."""
     signs = pair = torch.tensor([[1.0, 1], [1, -1]], device=x.device).float()
-    while len(signs) < ROTATED.value:
+    while len(signs) < HADAMARD.value:
         signs = torch.kron(signs, pair)
     padded = F.pad(x.float(), (0, width - x.shape[1]))
     return (padded.view(-1, len(signs)) @ signs).view(len(x), width)
@@ -62,10 +62,10 @@ class Sketch(NamedTuple):
         return rows % GROUP.value * self.groups + rows // GROUP.value
 
     def refresh(self, head: torch.Tensor) -> None:
-        """In place, so that CUDA graphs see it, and in pieces, to need no memory."""
-        piece = max(ELEMENTS_A_PASS // self.width, 1)
+        """Quantizes `head` in chunks, and in place so that CUDA graphs see it."""
+        piece = max(CHUNK_ELEMENTS // self.width, 1)
         total = sum(part.sum(0, dtype=torch.float32) for part in head.split(piece))
-        real = -(-head.shape[1] // ROTATED.value) * ROTATED.value
+        real = -(-head.shape[1] // HADAMARD.value) * HADAMARD.value
         for rows in torch.arange(len(self.codes), device=head.device).split(piece):
             tokens = self.token_of(rows).clamp(max=self.tokens - 1)
             x = rotate(head[tokens] - total / self.tokens, self.width)

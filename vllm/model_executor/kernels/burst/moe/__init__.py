@@ -1,4 +1,4 @@
-"""Quantized experts, for so few tokens that reading the weights is the whole cost."""
+"""These kernels run quantized experts on so few tokens that they are memory bound."""
 
 import torch
 
@@ -20,13 +20,14 @@ def fits(hidden: int, width: int) -> bool:
 
 
 def run_experts(
-    x: torch.Tensor, experts: Experts, ids: torch.Tensor, shares: torch.Tensor
+    x: torch.Tensor, experts: Experts, ids: torch.Tensor, topk_weights: torch.Tensor
 ) -> torch.Tensor:
-    """Each token's sum over the experts in its row of `ids`, weighted by `shares`.
+    """Returns each token's weighted sum over the experts in its row of `ids`.
 
     An id that names no expert adds nothing.
     """
     assert 0 < len(x) <= MOST_TOKENS and fits(x.shape[1], experts.width)
     if x.dtype == torch.bfloat16 and cuda.can_run(experts, ids.shape[1]):
-        return cuda.run_experts(x, experts, ids, shares)
-    return (kernels if x.is_cuda else reference).run_experts(x, experts, ids, shares)
+        return cuda.run_experts(x, experts, ids, topk_weights)
+    path = kernels if x.is_cuda else reference
+    return path.run_experts(x, experts, ids, topk_weights)

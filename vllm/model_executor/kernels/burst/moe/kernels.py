@@ -1,4 +1,4 @@
-"""The two launches. A *route* is one choice of one token, and each has its programs.
+"""The experts take two launches. A *route* is one top-k choice of one token.
 
 Every program reads all the choices, so nothing is sorted. The first route to an expert
 multiplies for all the tokens that chose it, and its other routes do not.
@@ -24,27 +24,27 @@ def _find_tokens(
     ids_ptr: tl.tensor,
     tokens: tl.tensor,
     experts: tl.tensor,
-    TOP: tl.constexpr,
+    TOP_K: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """This route's expert, all routes, those that lead to it, and each token's first.
+    """Returns this route's expert, all routes, which match it, and each token's first.
 
-    A token with none gets a route that does not exist.
+    For a token that did not choose the expert, that is a route past the last.
     """
     expert = tl.load(ids_ptr + tl.program_id(1))
     token = tl.arange(0, ROWS)[:, None]
-    choice = tl.arange(0, triton.next_power_of_2(TOP))[None, :]
-    routes = token * TOP + choice
-    ids = tl.load(ids_ptr + routes, (token < tokens) & (choice < TOP), -1)
+    choice = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    routes = token * TOP_K + choice
+    ids = tl.load(ids_ptr + routes, (token < tokens) & (choice < TOP_K), -1)
     matches = (ids == expert) & (expert >= 0) & (expert < experts)
-    return expert, routes, matches, tl.min(tl.where(matches, routes, ROWS * TOP), 1)
+    return expert, routes, matches, tl.min(tl.where(matches, routes, ROWS * TOP_K), 1)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_up_kernel(
     x_ptr: tl.tensor,  # [tokens, HIDDEN]
-    ids_ptr: tl.tensor,  # [tokens, TOP]
-    gated_ptr: tl.tensor,  # out [tokens * TOP, WIDTH]
+    ids_ptr: tl.tensor,  # [tokens, TOP_K]
+    gated_ptr: tl.tensor,  # out [tokens * TOP_K, WIDTH]
     arrivals_ptr: tl.tensor,  # out [HIDDEN / 64] zeros, for the next kernel
     tokens: tl.tensor,
     experts: tl.tensor,
@@ -54,7 +54,7 @@ def _gate_up_kernel(
     LIMIT: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
-    TOP: tl.constexpr,
+    TOP_K: tl.constexpr,
     ROWS: tl.constexpr,
     MATRIX: tl.constexpr,
     OCTETS: tl.constexpr,
@@ -67,9 +67,9 @@ def _gate_up_kernel(
     if first + route == 0:
         tile = tl.arange(0, triton.next_power_of_2(HIDDEN // 64))
         tl.store(arrivals_ptr + tile, 0, tile < HIDDEN // 64)
-    expert, _, _, slots = _find_tokens(ids_ptr, tokens, experts, TOP, ROWS)
+    expert, _, _, slots = _find_tokens(ids_ptr, tokens, experts, TOP_K, ROWS)
     if tl.min(slots) == route:
-        is_live = slots < ROWS * TOP
+        is_live = slots < ROWS * TOP_K
         inputs = x_ptr, tl.arange(0, ROWS) * HIDDEN, is_live
         weight = words_ptr, scales_ptr, factors_ptr, expert, first
         both = multiply(*weight, *inputs, HIDDEN, WIDTH, MATRIX, OCTETS, WARPS)
@@ -84,10 +84,10 @@ def _gate_up_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _down_kernel(
-    gated_ptr: tl.tensor,  # [tokens * TOP, WIDTH]
-    ids_ptr: tl.tensor,  # [tokens, TOP]
-    shares_ptr: tl.tensor,  # [tokens, TOP] the router's weights
-    parts_ptr: tl.tensor,  # scratch [tokens * TOP, HIDDEN] fp32
+    gated_ptr: tl.tensor,  # [tokens * TOP_K, WIDTH]
+    ids_ptr: tl.tensor,  # [tokens, TOP_K]
+    topk_weights_ptr: tl.tensor,  # [tokens, TOP_K]
+    parts_ptr: tl.tensor,  # scratch [tokens * TOP_K, HIDDEN] fp32
     arrivals_ptr: tl.tensor,  # [HIDDEN / 64] routes that have written each tile's part
     out_ptr: tl.tensor,  # out [tokens, HIDDEN]
     tokens: tl.tensor,
@@ -97,7 +97,7 @@ def _down_kernel(
     factors_ptr: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
-    TOP: tl.constexpr,
+    TOP_K: tl.constexpr,
     ROWS: tl.constexpr,
     MATRIX: tl.constexpr,
     OCTETS: tl.constexpr,
@@ -107,28 +107,28 @@ def _down_kernel(
     tile, route = tl.program_id(0), tl.program_id(1)
     output = tile * 64 + tl.arange(0, 64)[None, :]
     # The routing is final: the first kernel awaited it before it let this one start.
-    expert, routes, matches, slots = _find_tokens(ids_ptr, tokens, experts, TOP, ROWS)
-    shares = tl.sum(tl.load(shares_ptr + routes, matches, 0.0).to(tl.float32), 1)
+    expert, routes, matches, slots = _find_tokens(ids_ptr, tokens, experts, TOP_K, ROWS)
+    routed = tl.sum(tl.load(topk_weights_ptr + routes, matches, 0.0).to(tl.float32), 1)
     is_first, is_covered = tl.min(slots) == route, tl.max((slots == route).to(tl.int32))
     await_inputs(OVERLAP)
     start_next(OVERLAP)
     if is_first:
-        is_live = slots < ROWS * TOP
+        is_live = slots < ROWS * TOP_K
         inputs = gated_ptr, slots * WIDTH, is_live
         weight = words_ptr, scales_ptr, factors_ptr, expert, tile * OCTETS
         part = multiply(*weight, *inputs, WIDTH, 0, MATRIX, OCTETS, WARPS)
-        part = part.permute(0, 2, 1).reshape(ROWS, 64) * shares[:, None]
+        part = part.permute(0, 2, 1).reshape(ROWS, 64) * routed[:, None]
         tl.store(parts_ptr + slots[:, None] * HIDDEN + output, part, is_live[:, None])
-    elif is_covered == 0:  # No expert, or one that this token has already chosen.
+    elif is_covered == 0:  # The id is invalid, or the token has chosen it already.
         tl.store(parts_ptr + route * HIDDEN + output, 0.0)
 
     # Whichever route is last adds the parts, and always in the same order.
     tl.debug_barrier()
-    if tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == tokens * TOP - 1:
+    if tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == tokens * TOP_K - 1:
         token = tl.arange(0, ROWS)[:, None]
         total = tl.zeros([ROWS, 64], tl.float32)
-        for choice in tl.static_range(TOP):
-            places = parts_ptr + (token * TOP + choice) * HIDDEN + output
+        for choice in tl.static_range(TOP_K):
+            places = parts_ptr + (token * TOP_K + choice) * HIDDEN + output
             total += tl.load(places, token < tokens, 0.0, cache_modifier=".cg")
         tl.store(out_ptr + token * HIDDEN + output, total, token < tokens)
 
@@ -136,13 +136,13 @@ def _down_kernel(
 def _arguments(
     weight: Projection, depth: int, programs: int, octets: int, rows: int
 ) -> dict[str, Any]:
-    """Enough warps to fill the card, and to keep each program short."""
+    """The launch gets enough warps to fill the card. The thresholds are guesses."""
     device = weight.words.device
-    processors, memory = card_limits(device)
+    num_sms, memory = card_limits(device)
     step, warps = 512 // octets, 1
     while warps < 8 and depth % (2 * warps * step) == 0:
         steps = depth // (warps * step)
-        if steps <= 2 or (steps <= 16 and programs * warps > 8 * processors):
+        if steps <= 2 or (steps <= 16 and programs * warps > 8 * num_sms):
             break
         warps *= 2
     stage = warps * (2048 + 256 + 2 * rows * step)  # bytes of weights, scales and rows
@@ -163,17 +163,17 @@ def _arguments(
 
 
 def run_experts(
-    x: torch.Tensor, experts: Experts, ids: torch.Tensor, shares: torch.Tensor
+    x: torch.Tensor, experts: Experts, ids: torch.Tensor, topk_weights: torch.Tensor
 ) -> torch.Tensor:
-    x, ids, shares = x.contiguous(), ids.contiguous(), shares.contiguous()
+    x, ids, topk_weights = x.contiguous(), ids.contiguous(), topk_weights.contiguous()
     (tokens, hidden), routes, width = x.shape, ids.numel(), experts.width
     rows = max(8, triton.next_power_of_2(tokens))
-    sizes = dict(HIDDEN=hidden, WIDTH=width, TOP=ids.shape[1])
+    sizes = dict(HIDDEN=hidden, WIDTH=width, TOP_K=ids.shape[1])
     gated, out = x.new_empty(routes, width), torch.empty_like(x)
     parts = x.new_empty(routes, hidden, dtype=torch.float32)
     arrivals = x.new_empty(hidden // BLOCK, dtype=torch.int32)
 
-    # Narrow tiles share a few routes more evenly among the multiprocessors.
+    # Narrow tiles spread a few routes more evenly over the SMs. The 4 is a guess.
     octets = 4 if routes * width // 32 < 4 * card_limits(x.device)[0] else 8
     tiles = width // (4 * octets)
     named = _arguments(experts.gate_up, hidden, tiles * routes, octets, rows)
@@ -182,6 +182,6 @@ def run_experts(
     )
     named = _arguments(experts.down, width, len(arrivals) * routes, 8, rows)
     _down_kernel[len(arrivals), routes](
-        gated, ids, shares, parts, arrivals, out, tokens, **sizes, **named
+        gated, ids, topk_weights, parts, arrivals, out, tokens, **sizes, **named
     )
     return out

@@ -1,4 +1,4 @@
-"""FP4 expert weights as Humming leaves them in memory on Hopper.
+"""FP4 expert weights are read in the layout that Humming gives them on Hopper.
 
 Outputs come in blocks of 64. An *octet* is eight outputs of a block that lie eight
 apart: octet g holds g, g + 8, ... g + 56. A row of scales is stored octet by octet,
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm.model_executor.kernels.burst.block_gemm import widen_blocks
+from vllm.model_executor.kernels.burst.block_gemm import dequantize_blocks
 
 BLOCK = 64
 
@@ -30,12 +30,12 @@ class Format(IntEnum):
 
     @property
     def group(self) -> int:
-        """Weights of an output that share a scale."""
+        """This many weights of an output share a scale."""
         return {Format.NVFP4: 16, Format.FP8_BLOCKS: 128}.get(self, 32)
 
 
 class Projection(NamedTuple):
-    """One matrix for each expert. Either side may be padded at its end."""
+    """A projection has a matrix for each expert. Either dimension may be padded."""
 
     words: torch.Tensor  # [experts, ...] int32
     scales: torch.Tensor  # [experts, depth / group, outputs], of one byte
@@ -44,7 +44,7 @@ class Projection(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Outputs and depth, with the padding."""
+        """The shape is outputs by depth, with the padding."""
         if self.format == Format.FP8_BLOCKS:
             return self.words.shape[1], self.words.shape[2]
         return self.scales.shape[2], self.scales.shape[1] * self.format.group
@@ -54,9 +54,9 @@ class Projection(NamedTuple):
         return self.factors is not None and self.factors.numel() > len(self.factors)
 
     def widened(self, expert: int) -> torch.Tensor:
-        """[outputs, depth] in fp32, with the padding."""
+        """Returns an expert's padded matrix, dequantized to fp32."""
         if self.format == Format.FP8_BLOCKS:
-            return widen_blocks(self.words[expert], self.scales[expert])
+            return dequantize_blocks(self.words[expert], self.scales[expert])
         groups, outputs = self.scales.shape[1:]
         blocks, words = outputs // BLOCK, self.words[expert]
         shifts = torch.arange(0, 32, 4, device=words.device, dtype=torch.int32)
@@ -86,7 +86,7 @@ class Projection(NamedTuple):
 
 
 class Experts(NamedTuple):
-    gate_up: Projection  # `width` gates, then what they multiply
+    gate_up: Projection  # `width` gate outputs, then `width` up outputs
     down: Projection
     width: int
-    limit: float | None  # of gates from above, and of their partners from both sides
+    limit: float | None  # clamps gate from above, and up from both sides

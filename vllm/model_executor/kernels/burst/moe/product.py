@@ -1,4 +1,4 @@
-"""Multiplies a few octets of FP4 weights by a few rows, inside a kernel.
+"""`multiply` is the inner product of both kernels. layout.py defines an octet.
 
 Each warp takes its own share of the depth, as one batch of the product. Weights are
 ordered so that a thread widens the very words whose values it gives to the tensor
@@ -11,14 +11,14 @@ from vllm.triton_utils import tl, triton
 NVFP4 = tl.constexpr(Format.NVFP4.value)
 FOR_FP8 = tl.constexpr(Format.MXFP4_FOR_FP8.value)
 # Scaled weights are 2**32 too small, which lets a scale be as large as 2**33.
-SHORTFALL = tl.constexpr(2.0**32)
+RESCALE = tl.constexpr(2.0**32)
 
 
 @triton.jit
 def _pick_bytes(
     low: tl.tensor, high: tl.tensor, picks: tl.tensor, PTX: tl.constexpr
 ) -> tl.tensor:
-    """Four of the eight bytes, named by the four lowest nibbles of `picks`."""
+    """Returns the four of eight bytes that the low nibbles of `picks` name."""
     if PTX:
         picked = tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;",
@@ -39,7 +39,7 @@ def _pick_bytes(
 
 @triton.jit
 def _halves(pairs: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """[..., 2] the bf16 numbers in each word. The interpreter needs them in fp32."""
+    """Returns each word's two bf16 numbers, [..., 2]. The interpreter gets fp32."""
     if PTX:  # It costs no instruction, and keeps each pair in one register.
         low, high = tl.inline_asm_elementwise(
             "mov.b32 {$0, $1}, $2;",
@@ -56,8 +56,8 @@ def _halves(pairs: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _spread(words: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
-    """One nibble of each half, as bf16 times 2**-126.
+def _to_bf16(words: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """Returns one nibble of each half of a word, as bf16 times 2**-126.
 
     The product makes two copies of it: one gives the sign, and one the other bits.
     """
@@ -67,21 +67,21 @@ def _spread(words: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _widen(words: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """[warps, depth / 16, octets * 16] to [warps, outputs, depth], times 2**-126."""
+    """Maps [warps, depth / 16, octets * 16] to [warps, outputs, depth] * 2**-126."""
     WARPS: tl.constexpr = words.shape[0]
     RUNS: tl.constexpr = words.shape[1]
     OCTETS: tl.constexpr = words.shape[2] // 16
     words = words.reshape(WARPS, RUNS, OCTETS, 4, 4).permute(0, 2, 4, 1, 3)
     words = words.reshape(WARPS, 8, OCTETS // 2, RUNS, 4)
-    first = tl.join(_spread(words, 0), _spread(words, 4))
-    second = tl.join(_spread(words >> 8, 0), _spread(words >> 8, 4))
+    first = tl.join(_to_bf16(words, 0), _to_bf16(words, 4))
+    second = tl.join(_to_bf16(words >> 8, 0), _to_bf16(words >> 8, 4))
     values = _halves(tl.join(first, second), PTX).permute(0, 2, 6, 1, 3, 5, 4, 7)
     return values.reshape(WARPS, OCTETS * 8, RUNS * 16)
 
 
 @triton.jit
 def _four_weights(picks: tl.tensor, signs: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """[..., 2] pairs of bf16. In its lowest byte, a bf16 counts steps of 2**-133."""
+    """Returns [..., 2] pairs of bf16, whose low bytes count steps of 2**-133."""
     zero = tl.zeros_like(picks)
     sizes = _pick_bytes(zero + 0x30201000, zero + (0xC0806040 - (1 << 32)), picks, PTX)
     signs &= 0x80808080 - (1 << 32)
@@ -91,7 +91,7 @@ def _four_weights(picks: tl.tensor, signs: tl.tensor, PTX: tl.constexpr) -> tl.t
 
 @triton.jit
 def _widen_for_fp8(words: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """[warps, depth / 16, octets * 16] to [warps, outputs, depth], times 2**-128."""
+    """Maps [warps, depth / 16, octets * 16] to [warps, outputs, depth] * 2**-128."""
     WARPS: tl.constexpr = words.shape[0]
     RUNS: tl.constexpr = words.shape[1] // 4
     OCTETS: tl.constexpr = words.shape[2] // 16
@@ -109,7 +109,7 @@ def _widen_for_fp8(words: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 def _widen_scales(
     pairs: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """[warps, groups, octets * 4] pairs of bytes to [warps, outputs, groups, 1]."""
+    """Maps [warps, groups, octets * 4] byte pairs to [warps, outputs, groups, 1]."""
     WARPS: tl.constexpr = pairs.shape[0]
     GROUPS: tl.constexpr = pairs.shape[1]
     OCTETS: tl.constexpr = pairs.shape[2] // 4
@@ -126,7 +126,7 @@ def _widen_scales(
 
 
 @triton.jit
-def _deal(operand: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def _reorder(operand: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Reorders each 32 columns, so that each thread is asked for those that it holds.
 
     Any order gives the same product. This one keeps the weights in their registers.
@@ -135,17 +135,17 @@ def _deal(operand: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = operand.shape[1]
     RUNS: tl.constexpr = operand.numel // (WARPS * 32)
     if FORMAT == FOR_FP8:
-        dealt = operand.reshape(WARPS, RUNS, 2, 4, 2, 2).permute(0, 1, 4, 3, 2, 5)
+        reordered = operand.reshape(WARPS, RUNS, 2, 4, 2, 2).permute(0, 1, 4, 3, 2, 5)
     else:
-        dealt = operand.reshape(WARPS, RUNS, 2, 2, 4, 2).permute(0, 1, 3, 4, 2, 5)
-    return dealt.reshape(WARPS, ROWS, RUNS // ROWS * 32)
+        reordered = operand.reshape(WARPS, RUNS, 2, 2, 4, 2).permute(0, 1, 3, 4, 2, 5)
+    return reordered.reshape(WARPS, ROWS, RUNS // ROWS * 32)
 
 
 @triton.jit
 def _places(
     first: tl.tensor, JUMP: tl.constexpr, OCTETS: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
-    """Of a tile's elements, SIZE an octet. Its halves may start JUMP apart."""
+    """Returns a tile's offsets, SIZE an octet. Its halves may start JUMP apart."""
     index = tl.arange(0, OCTETS * SIZE)
     if JUMP:
         index = index % (OCTETS * SIZE // 2) + index // (OCTETS * SIZE // 2) * JUMP
@@ -168,7 +168,7 @@ def multiply(
     OCTETS: tl.constexpr,  # 4 or 8
     WARPS: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, octets, 8] in fp32."""
+    """Returns the rows times a tile of one expert, [rows, octets, 8] in fp32."""
     FORMAT: tl.constexpr = MATRIX[0]
     OUTPUTS: tl.constexpr = MATRIX[1]
     SIZE: tl.constexpr = MATRIX[2]
@@ -216,7 +216,8 @@ def multiply(
         values = _widen_for_fp8(words, PTX) if FORMAT == FOR_FP8 else _widen(words, PTX)
         values = values.reshape(WARPS, OCTETS * 8, STEP // GROUP, GROUP)
         values *= _widen_scales(pairs, FORMAT, PTX)
-        total = tl.dot(_deal(values, FORMAT), _deal(x, FORMAT).permute(0, 2, 1), total)
+        values = _reorder(values, FORMAT)
+        total = tl.dot(values, _reorder(x, FORMAT).permute(0, 2, 1), total)
 
     sums = tl.sum(total, 0).reshape(OCTETS // 2, 2, 8, ROWS).permute(3, 2, 0, 1)
-    return sums.reshape(ROWS, OCTETS, 8) * SHORTFALL * factors[None, :, :]
+    return sums.reshape(ROWS, OCTETS, 8) * RESCALE * factors[None, :, :]

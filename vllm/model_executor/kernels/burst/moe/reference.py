@@ -1,4 +1,4 @@
-"""The same in plain PyTorch, which is also the path without a GPU."""
+"""These are the experts in plain PyTorch, which is also the path without a GPU."""
 
 import torch
 from torch.nn.functional import silu
@@ -7,7 +7,7 @@ from vllm.model_executor.kernels.burst.moe.layout import Experts
 
 
 def run_experts(
-    x: torch.Tensor, experts: Experts, ids: torch.Tensor, shares: torch.Tensor
+    x: torch.Tensor, experts: Experts, ids: torch.Tensor, topk_weights: torch.Tensor
 ) -> torch.Tensor:
     hidden, width, limit = x.shape[1], experts.width, experts.limit
     total = torch.zeros_like(x, dtype=torch.float32)
@@ -19,6 +19,7 @@ def run_experts(
         if limit is not None:
             gates, values = gates.clamp(max=limit), values.clamp(-limit, limit)
         gated = (silu(gates) * values).to(x.dtype).float()
-        share = shares.float().where(is_chosen, 0)[tokens].sum(1, keepdim=True)
-        total[tokens] += gated @ experts.down.widened(expert)[:hidden, :width].T * share
+        weight = topk_weights.float().where(is_chosen, 0)[tokens].sum(1, keepdim=True)
+        down = experts.down.widened(expert)[:hidden, :width]
+        total[tokens] += gated @ down.T * weight
     return total.to(x.dtype)

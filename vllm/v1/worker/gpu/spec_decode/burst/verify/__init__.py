@@ -1,4 +1,4 @@
-"""The verifier: it alone decides the output. docs/verifier.md has the algorithm."""
+"""The verifier alone decides the output. docs/verifier.md has the algorithm."""
 
 import torch
 
@@ -58,7 +58,7 @@ def sample_drafts(
     """Draw a token from each row, and record in `proposals` what it was drawn from.
 
     With `depth`, a request has a single row: the one for that draft. With `names`,
-    a row is a shortlist.
+    a row has the logits of those token ids only.
     """
     path = launch if logits.is_cuda else reference
     return path.sample_drafts(

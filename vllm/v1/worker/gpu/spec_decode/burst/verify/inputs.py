@@ -1,4 +1,4 @@
-"""What the verifier takes and gives. Tuples of tensors pass into kernels whole."""
+"""These are the verifier's inputs and outputs. Kernels take the tuples whole."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -9,7 +9,7 @@ import torch
 from vllm.triton_utils import tl
 from vllm.v1.worker.gpu.sample.states import SamplingStates
 
-# The most tokens that a sampled draft chooses among at one position.
+# A sampled draft is drawn from at most this many tokens. The number is a guess.
 CANDIDATES = 64
 # A logit of +inf counts as this value. Only -inf and NaN mask a token.
 FP32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     prefill_lens: torch.Tensor | None = None  # [slots]
 
     def part(self, requests: slice) -> "Batch":
-        """Over the same logits."""
+        """Returns a batch of these requests, whose rows index the same logits."""
         return self._replace(
             row_starts=self.row_starts[requests.start : requests.stop + 1],
             slots=self.slots[requests],
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """Sampling parameters, each [slots]."""
+    """The sampling parameters are indexed by request slot."""
 
     temperature: torch.Tensor
     top_k: torch.Tensor  # off at the vocabulary's size and above
@@ -54,14 +54,14 @@ class Settings(NamedTuple):
 
     @classmethod
     def neutral(cls, slots: int, device: torch.device) -> Self:
-        """Greedy, with no filter."""
+        """Returns settings under which every slot is greedy, with no filter."""
         zeros = torch.zeros(slots, dtype=torch.float32, device=device)
         top_k = torch.full_like(zeros, torch.iinfo(torch.int32).max, dtype=torch.int32)
         return cls(zeros, top_k, zeros + 1, zeros.clone(), zeros.long())
 
 
 class Proposals(NamedTuple):
-    """The distribution that each draft was drawn from, [slots, K, CANDIDATES]."""
+    """Each draft was drawn from this distribution. Both are [slots, K, CANDIDATES]."""
 
     tokens: torch.Tensor  # -1 where unused
     probs: torch.Tensor
@@ -69,7 +69,7 @@ class Proposals(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """How an engine verifies."""
+    """A rule holds the verifier's options, which are fixed for an engine."""
 
     num_drafts: int
     block: bool = False
@@ -80,7 +80,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Kinds:
-    """Which kinds of request a batch holds, so that only their kernels launch."""
+    """The flags say which kinds of request a batch has, and so which kernels run."""
 
     greedy: bool
     unfiltered: bool

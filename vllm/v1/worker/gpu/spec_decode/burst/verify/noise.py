@@ -1,4 +1,4 @@
-"""The base's counter-based noise in PyTorch, and the three streams drawn from it.
+"""The verifier draws three streams of vLLM's counter-based noise, here in PyTorch.
 
 Noise is a hash of (seed, position, key), so it does not depend on the batch.
 
@@ -8,9 +8,9 @@ Noise is a hash of (seed, position, key), so it does not depend on the batch.
 | draft | mixed with the depth | of the anchor + DRAFT_STREAM | token id |
 | acceptance | the request's | of the anchor + ACCEPT_STREAM | depth |
 
-The target's stream is the one that plain decoding uses. The other two go by the
-anchor, because block verification looks at noise beyond the accepted prefix, and
-that noise must not come back in the next step.
+The target's stream is the one that plain decoding uses. The other two go by the anchor,
+the token before the drafts, because block verification looks at noise beyond the
+accepted prefix, and that noise must not come back in the next step.
 """
 
 import torch
@@ -23,7 +23,7 @@ WORD = 0xFFFFFFFF
 
 
 def _murmur3(start: int, *words: torch.Tensor) -> torch.Tensor:
-    """MurmurHash3 (x86, 32 bits) of whole words, held in int64."""
+    """Returns MurmurHash3 (x86, 32 bits) of whole words, held in int64."""
 
     def rotate(x: torch.Tensor, bits: int) -> torch.Tensor:
         return (x << bits | x >> 32 - bits) & WORD
@@ -41,7 +41,7 @@ def _murmur3(start: int, *words: torch.Tensor) -> torch.Tensor:
 def uniform(
     seeds: torch.Tensor, positions: torch.Tensor, keys: torch.Tensor, fp64: bool
 ) -> torch.Tensor:
-    """In (0, 1]. The arguments broadcast."""
+    """Returns uniform noise in (0, 1]. The arguments broadcast."""
     words = seeds, seeds >> 32, positions.long(), keys.long()
     low = _murmur3(0, *words)
     if not fp64:

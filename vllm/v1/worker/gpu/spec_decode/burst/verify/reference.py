@@ -1,4 +1,4 @@
-"""The verifier in plain PyTorch: what the kernels must equal, and the CPU's path."""
+"""The verifier in plain PyTorch is what the kernels must equal, and the CPU's path."""
 
 import torch
 
@@ -21,7 +21,7 @@ def clean(logits: torch.Tensor) -> torch.Tensor:
 
 
 def apply_filters(x: torch.Tensor, settings: Settings) -> torch.Tensor:
-    """Min-p, top-k, then top-p. Of equal logits the lowest ids stay, as in the base.
+    """Applies min-p, top-k, then top-p. Of equal logits, the lowest ids stay.
 
     `x` is [requests, rows, vocabulary], and `settings` are [requests, 1, 1].
     """
@@ -36,7 +36,7 @@ def apply_filters(x: torch.Tensor, settings: Settings) -> torch.Tensor:
 
 
 def leading(flags: torch.Tensor) -> torch.Tensor:
-    """How many entries of each row are true before its first false one."""
+    """Counts the true entries of each row that come before its first false one."""
     return flags.int().cumprod(-1).sum(-1)
 
 
@@ -48,9 +48,9 @@ def decide(
     block: bool,
     forced: torch.Tensor | None,  # [requests]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The number of drafts accepted, and the residual at the next position.
+    """Returns the number of drafts accepted, and the residual at the next position.
 
-    The residual is [requests, C]: the share of each candidate's `p` that remains.
+    The residual is [requests, C]: the fraction of each candidate's `p` that remains.
     """
     count, depth = uniforms.shape
     chance = (q * is_draft).sum(-1)
@@ -84,7 +84,7 @@ def decide(
 def read_drafts(
     batch: Batch, depth: int, vocab_size: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Rows [requests, K + 1], drafts [requests, K] and each anchor's position."""
+    """Returns rows [requests, K + 1], drafts [requests, K] and anchor positions."""
     starts, ends = batch.row_starts[:-1, None].long(), batch.row_starts[1:, None]
     wanted = starts + torch.arange(depth + 1, device=starts.device)
     rows = torch.minimum(wanted, ends - 1).clamp(min=0)
@@ -110,56 +110,56 @@ def verify(
 ) -> Verdict:
     device, vocab_size, depth = logits.device, logits.shape[1], rule.num_drafts
     rows, drafts, anchors = read_drafts(batch, depth, vocab_size)
-    everyone = torch.arange(len(rows), device=device)
+    requests = torch.arange(len(rows), device=device)
     depths = torch.arange(depth + 1, device=device)
-    ours = Settings(*(values[batch.slots, None, None] for values in settings))
-    greedy = ours.temperature == 0
-    ours = ours._replace(
-        temperature=ours.temperature.where(~greedy & (not kinds.processed), 1)
+    params = Settings(*(values[batch.slots, None, None] for values in settings))
+    greedy = params.temperature == 0
+    params = params._replace(
+        temperature=params.temperature.where(~greedy & (not kinds.processed), 1)
     )
 
     x = clean(logits[rows])
     uniforms = noise.acceptance_uniform(
-        ours.seeds[:, 0], anchors[:, None], depths[:-1], rule.fp64
+        params.seeds[:, 0], anchors[:, None], depths[:-1], rule.fp64
     )
     forced = None
     if rule.synthetic_rates is not None:
         forced = leading((uniforms <= rule.synthetic_rates) & (drafts >= 0))
     scores, sampled = x, ~greedy.flatten()
     if kinds.filtered or kinds.unfiltered:
-        theirs = Settings(*(values[sampled] for values in ours))
-        kept = apply_filters(x[sampled], theirs) if kinds.filtered else x[sampled]
+        sampling = Settings(*(values[sampled] for values in params))
+        kept = apply_filters(x[sampled], sampling) if kinds.filtered else x[sampled]
         # A row whose top logit would overflow is left unscaled, to keep its order.
-        fits = (kept.amax(-1, True) / theirs.temperature).isfinite()
-        x[sampled] = kept / theirs.temperature.where(fits, 1)
+        fits = (kept.amax(-1, True) / sampling.temperature).isfinite()
+        x[sampled] = kept / sampling.temperature.where(fits, 1)
         # Only tokens that some row has kept need noise.
         ids = (kept > -torch.inf).flatten(0, 1).any(0).nonzero()[:, 0]
         positions = (anchors[sampled, None] + depths)[..., None]
-        gumbels = noise.gumbel(theirs.seeds, positions, ids, rule.fp64)
+        gumbels = noise.gumbel(sampling.seeds, positions, ids, rule.fp64)
         scores = x.to(gumbels.dtype, copy=True)
         scores[sampled] = scores[sampled].index_add_(2, ids, gumbels)
     picks = scores.argmax(-1)
     # A greedy draft stands if it is the token that the target draws.
     accepted = leading(picks[:, :-1] == drafts) if forced is None else forced
-    final = picks[everyone, accepted]
+    final = picks[requests, accepted]
 
     if proposals is not None and not greedy.all():
         candidates = proposals.tokens[batch.slots].long()
         q = proposals.probs[batch.slots].where(candidates >= 0, 0)
         p = x[:, :-1].softmax(-1).nan_to_num().gather(-1, candidates.clamp(min=0))
-        by_ratio, residual = decide(
+        num_passed, residual = decide(
             p, q, candidates == drafts[..., None], uniforms, rule.block, forced
         )
-        nearest = by_ratio.clamp(max=depth - 1)
-        ids, shrink = candidates[everyone, nearest].clamp(min=0), residual.log()
-        drawn = scores[everyone, by_ratio].scatter_add(-1, ids, shrink.to(scores))
-        accepted = accepted.where(greedy.flatten(), by_ratio)
+        nearest = num_passed.clamp(max=depth - 1)
+        ids, shrink = candidates[requests, nearest].clamp(min=0), residual.log()
+        drawn = scores[requests, num_passed].scatter_add(-1, ids, shrink.to(scores))
+        accepted = accepted.where(greedy.flatten(), num_passed)
         final = final.where(greedy.flatten(), drawn.argmax(-1))
 
     tokens = torch.nn.functional.pad(drafts, (0, 1)).where(
         depths < accepted[:, None], -1
     )
-    tokens[everyone, accepted] = final
+    tokens[requests, accepted] = final
     num_rows = batch.row_starts.diff()
     emits = num_rows > 0
     if batch.prefill_lens is not None and batch.seq_lens is not None:
@@ -174,15 +174,15 @@ def verify(
 def draft_logits(
     logits: torch.Tensor, slots: torch.Tensor, settings: Settings, width: int
 ) -> torch.Tensor:
-    """[requests, rows, ids] as drafts are drawn from it: at most `width` are finite."""
-    ours = Settings(*(values[slots, None, None] for values in settings))
-    greedy = ours.temperature == 0
-    ours = ours._replace(
-        temperature=ours.temperature.where(~greedy, 1),
-        top_k=ours.top_k.clamp(max=width).where(~greedy, 1),
+    """Returns the logits that drafts are drawn from. At most `width` are finite."""
+    params = Settings(*(values[slots, None, None] for values in settings))
+    greedy = params.temperature == 0
+    params = params._replace(
+        temperature=params.temperature.where(~greedy, 1),
+        top_k=params.top_k.clamp(max=width).where(~greedy, 1),
     )
-    x = apply_filters(clean(logits), ours)
-    scaled = (x - x.amax(-1, True)) / ours.temperature
+    x = apply_filters(clean(logits), params)
+    scaled = (x - x.amax(-1, True)) / params.temperature
     return scaled.clamp(min=-FP32_MAX.value).where(x > -torch.inf, -torch.inf)
 
 

@@ -1,4 +1,4 @@
-"""Chooses a block's drafts from left to right, each given the one before it."""
+"""A walk chooses a block's drafts from left to right, each given the one before it."""
 
 from vllm.model_executor.drafters.links import Links, Shortlist
 from vllm.v1.worker.gpu.spec_decode.burst.walk import kernel, reference

@@ -1,4 +1,4 @@
-"""What a walk takes and gives, beside the drafter's shortlist and links."""
+"""A walk takes and gives these, beside the drafter's shortlist and links."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify import Proposals, Settings
 
 
 class Anchors(NamedTuple):
-    """Where each walk starts, each [requests]. Only `slots` must be contiguous."""
+    """A request's walk starts after this token. Only `slots` must be contiguous."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
@@ -16,7 +16,7 @@ class Anchors(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """Sample under `settings`, and record in `proposals` what was sampled from."""
+    """Drafts are sampled under `settings`, and `proposals` records their q."""
 
     settings: Settings
     proposals: Proposals
@@ -24,7 +24,7 @@ class Draws(NamedTuple):
 
 
 class Path(NamedTuple):
-    """Buffers for at least as many requests as there are."""
+    """A walk writes to these buffers, which may have room for more requests."""
 
     tokens: torch.Tensor  # [requests, K]
     scores: torch.Tensor  # [requests * K, candidates] logits plus the links taken

@@ -1,4 +1,4 @@
-"""The whole walk in one launch, with one program for each request.
+"""One launch does the whole walk, with one program for each request.
 
 It scores only the links that leave the token it has just chosen.
 """
@@ -22,34 +22,34 @@ from vllm.v1.worker.gpu.spec_decode.burst.walk.inputs import Anchors, Draws, Pat
 SELECTOR = tl.constexpr(LinkKind.SELECTOR.value)
 GATED = tl.constexpr(LinkKind.GATED.value)
 RNN = tl.constexpr(LinkKind.RNN.value)
-# Elements in one two-dimensional tile, and those of it that a warp holds.
+# A 2D tile has TILE elements, and a warp holds WARP_TILE. No sweep is on record.
 TILE, WARP_TILE = 16384, 1024
 # The table's rows lie far apart, so more of them are fetched at once.
 TABLE_TILE = 4 * TILE
 
 
 class Dims(NamedTuple):
-    """Known when the kernel compiles. Lanes are a size rounded up to a power of 2."""
+    """These sizes are known when the kernel compiles. Padding is to a power of 2."""
 
     kind: tl.constexpr
     length: tl.constexpr
     vocab: tl.constexpr
     head_rows: tl.constexpr
     rank: tl.constexpr
-    rank_lanes: tl.constexpr
+    padded_rank: tl.constexpr
     size: tl.constexpr  # of a shortlist
-    lanes: tl.constexpr
-    listed: tl.constexpr  # places in a proposal
+    padded_size: tl.constexpr
+    candidates: tl.constexpr  # candidates in a proposal, or 0 for greedy drafts
     weight_stride: tl.constexpr
     # Rows in a tile of the table, of a weight, and of a shortlist against itself.
     table_tile: tl.constexpr
     weight_tile: tl.constexpr
-    rival_tile: tl.constexpr
+    compare_tile: tl.constexpr
 
 
 @triton.jit
 def _load_vector(start: tl.tensor, dims: Dims) -> tl.tensor:
-    lane = tl.arange(0, dims.rank_lanes)
+    lane = tl.arange(0, dims.padded_rank)
     return tl.load(start + lane, lane < dims.rank, 0.0).to(tl.float32)
 
 
@@ -61,28 +61,28 @@ def _products(
     dims: Dims,
     STRIDE: tl.constexpr,
     COUNT: tl.constexpr,
-    LANES: tl.constexpr,
+    PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """[LANES] products of rows with `vector`, taken ROWS at a time."""
-    column = tl.arange(0, dims.rank_lanes)[None, :]
-    tiles = tl.arange(0, LANES // ROWS)[:, None]
-    result = tl.zeros([LANES // ROWS, ROWS], tl.float32)
+    """Returns [PADDED] products of rows with `vector`, taken ROWS at a time."""
+    column = tl.arange(0, dims.padded_rank)[None, :]
+    tiles = tl.arange(0, PADDED // ROWS)[:, None]
+    result = tl.zeros([PADDED // ROWS, ROWS], tl.float32)
     for start in range(0, COUNT, ROWS):
         row = tl.arange(0, ROWS) + start
         exists = row < COUNT
         if rows is not None:
-            row = _within(tl.load(rows + row, exists, 0), dims.head_rows)
+            row = _clamp(tl.load(rows + row, exists, 0), dims.head_rows)
         places = matrix + row[:, None] * STRIDE + column
         tile = tl.load(places, exists[:, None] & (column < dims.rank), 0.0)
         sums = tl.sum(tile.to(tl.float32) * vector[None, :], 1)
         result = tl.where(tiles * ROWS == start, sums[None, :], result)
-    return tl.reshape(result, [LANES])
+    return tl.reshape(result, [PADDED])
 
 
 @triton.jit
-def _within(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """A prompt can hold placeholder ids, and a row of NaN can shortlist padding."""
+def _clamp(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Clamps an index, which a placeholder token or a NaN row can put out of range."""
     return tl.minimum(tl.maximum(index.to(tl.int64), 0), SIZE - 1)
 
 
@@ -95,7 +95,7 @@ def _mixed(
     dims: Dims,
     PART: tl.constexpr,
 ) -> tl.tensor:
-    """One part of c + W e + U state."""
+    """Returns one gate's input: context + W @ embedding (+ U @ state, for an RNN)."""
     total = _load_vector(context + PART * dims.rank, dims)
     total += _apply(links.from_previous, row, dims, PART)
     if dims.kind == RNN:
@@ -114,7 +114,7 @@ def _apply(
         dims,
         dims.weight_stride,
         dims.rank,
-        dims.rank_lanes,
+        dims.padded_rank,
         dims.weight_tile,
     )
 
@@ -128,7 +128,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 def _query(
     links: Links, token: tl.tensor, state: tl.tensor, at: tl.tensor, dims: Dims
 ) -> tuple[tl.tensor, tl.tensor]:
-    query = _load_vector(links.previous + _within(token, dims.vocab) * dims.rank, dims)
+    query = _load_vector(links.previous + _clamp(token, dims.vocab) * dims.rank, dims)
     if dims.kind == SELECTOR:
         query *= _load_vector(links.context + at * dims.rank, dims)
     if dims.kind == GATED:
@@ -154,23 +154,23 @@ def _propose(
     proposals: Proposals,
     dims: Dims,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Filters and records a position's candidates. Returns its logits, and the kept."""
+    """Filters and records a position's candidates. Returns logits and a kept mask."""
     temperature = tl.load(settings.temperature + slot)
-    top_k = tl.minimum(tl.load(settings.top_k + slot), dims.listed)
+    top_k = tl.minimum(tl.load(settings.top_k + slot), dims.candidates)
     top_k = tl.where(temperature == 0, 1, top_k)
     temperature = tl.where(temperature == 0, 1.0, temperature)
     top = tl.maximum(tl.max(x), -FP32_MAX)
 
     # A candidate's place in the order, and the mass ahead of it, need no sort.
-    lane = tl.arange(0, dims.lanes)
-    place, ahead = tl.zeros([dims.lanes], tl.int32), tl.zeros([dims.lanes], tl.float32)
+    lane = tl.arange(0, dims.padded_size)
+    place, ahead = tl.zeros(x.shape, tl.int32), tl.zeros(x.shape, tl.float32)
     tl.debug_barrier()
-    for start in range(0, dims.size, dims.rival_tile):
-        rival = tl.arange(0, dims.rival_tile)[:, None] + start
-        theirs = tl.load(stored + rival, rival < dims.size, float("-inf"))
-        leads = tl.where(rival < lane[None, :], theirs >= x, theirs > x)
-        place += tl.sum(leads.to(tl.int32), 0)
-        ahead += tl.sum(tl.where(leads, tl.exp((theirs - top) / temperature), 0.0), 0)
+    for start in range(0, dims.size, dims.compare_tile):
+        other = tl.arange(0, dims.compare_tile)[:, None] + start
+        theirs = tl.load(stored + other, other < dims.size, float("-inf"))
+        wins = tl.where(other < lane[None, :], theirs >= x, theirs > x)
+        place += tl.sum(wins.to(tl.int32), 0)
+        ahead += tl.sum(tl.where(wins, tl.exp((theirs - top) / temperature), 0.0), 0)
 
     logits = (x - top) / temperature
     weights = tl.exp(logits)
@@ -181,10 +181,10 @@ def _propose(
         kept &= ahead < top_p * tl.sum(tl.where(kept, weights, 0.0))
     total = tl.maximum(tl.sum(tl.where(kept, weights, 0.0)), 1.0)
 
-    first = (slot * dims.length + depth) * dims.listed
+    first = (slot * dims.length + depth) * dims.candidates
     tl.store(proposals.tokens + first + place, tokens, kept)
     tl.store(proposals.probs + first + place, weights / total, kept)
-    spare = tl.arange(0, dims.listed)
+    spare = tl.arange(0, dims.candidates)
     unused = spare >= tl.sum(kept.to(tl.int32))
     tl.store(proposals.tokens + first + spare, -1, unused)
     tl.store(proposals.probs + first + spare, 0.0, unused)
@@ -204,14 +204,14 @@ def _walk_kernel(
     dims: Dims,
     FP64: tl.constexpr,
 ) -> None:
-    request, lane = tl.program_id(0).to(tl.int64), tl.arange(0, dims.lanes)
+    request, lane = tl.program_id(0).to(tl.int64), tl.arange(0, dims.padded_size)
     slot, exists = tl.load(anchors.slots + request), lane < dims.size
     if slot < 0:
         for depth in range(dims.length):
             tl.store(out.tokens + request * dims.length + depth, 0)
         return
     token = tl.load(anchors.tokens + request * token_stride).to(tl.int64)
-    state = tl.zeros([dims.rank_lanes], tl.float32)
+    state = tl.zeros([dims.padded_rank], tl.float32)
     for depth in range(dims.length):
         at = request * dims.length + depth
         query, state = _query(links, token, state, at, dims)
@@ -223,14 +223,14 @@ def _walk_kernel(
             dims,
             dims.rank,
             dims.size,
-            dims.lanes,
+            dims.padded_size,
             dims.table_tile,
         )
         x = tl.load(shortlist.logits + at * dims.size + lane, exists, float("-inf"))
         x = clean(x + bias * links.scale)
         stored = out.scores + at * dims.size
         tl.store(stored + lane, x, exists)
-        tokens = _within(tl.load(rows + lane, exists, 0), dims.head_rows)
+        tokens = _clamp(tl.load(rows + lane, exists, 0), dims.head_rows)
         if shortlist.d2t is not None:
             tokens += tl.load(shortlist.d2t + tokens)
 
@@ -255,9 +255,9 @@ def _walk_kernel(
         tl.store(out.tokens + at, token)
 
 
-def _dims(shortlist: Shortlist, links: Links, length: int, listed: int) -> Dims:
+def _dims(shortlist: Shortlist, links: Links, length: int, candidates: int) -> Dims:
     size, rank = shortlist.rows.shape[1], links.previous.shape[1]
-    lanes, rank_lanes = map(triton.next_power_of_2, (size, rank))
+    padded_size, padded_rank = map(triton.next_power_of_2, (size, rank))
     weight = links.from_previous
     sizes = dict(
         kind=links.kind.value,
@@ -265,14 +265,14 @@ def _dims(shortlist: Shortlist, links: Links, length: int, listed: int) -> Dims:
         vocab=len(links.previous),
         head_rows=len(links.following),
         rank=rank,
-        rank_lanes=rank_lanes,
+        padded_rank=padded_rank,
         size=size,
-        lanes=lanes,
-        listed=listed,
+        padded_size=padded_size,
+        candidates=candidates,
         weight_stride=0 if weight is None else weight.stride(0),
-        table_tile=min(lanes, TABLE_TILE // rank_lanes),
-        weight_tile=min(rank_lanes, TILE // rank_lanes),
-        rival_tile=min(lanes, TILE // lanes),
+        table_tile=min(padded_size, TABLE_TILE // padded_rank),
+        weight_tile=min(padded_rank, TILE // padded_rank),
+        compare_tile=min(padded_size, TILE // padded_size),
     )
     return Dims(**{name: tl.constexpr(value) for name, value in sizes.items()})
 
@@ -288,8 +288,8 @@ def walk(
     dense += [links.previous, links.following, links.context]
     assert all(tensor is None or tensor.is_contiguous() for tensor in dense)
     settings, proposals, fp64 = draws or (None, None, False)
-    listed = proposals.tokens.shape[2] if proposals else 0
-    dims = _dims(shortlist, links, out.tokens.shape[1], listed)
+    candidates = proposals.tokens.shape[2] if proposals else 0
+    dims = _dims(shortlist, links, out.tokens.shape[1], candidates)
     rows = dims.table_tile if links.from_previous is None else dims.weight_tile
     _walk_kernel[(len(anchors.slots),)](
         shortlist,
@@ -302,5 +302,5 @@ def walk(
         out,
         dims,
         fp64,
-        num_warps=max(1, min(rows.value * dims.rank_lanes.value, TILE) // WARP_TILE),
+        num_warps=max(1, min(rows.value * dims.padded_rank.value, TILE) // WARP_TILE),
     )

@@ -1,4 +1,4 @@
-"""The walk in plain PyTorch, for any device. It needs no fp64 unless asked to."""
+"""The walk in plain PyTorch runs on any device. It needs no fp64 unless asked to."""
 
 import torch
 
@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.walk.inputs import Anchors, Draws, Pat
 def _query(
     links: Links, row: torch.Tensor, state: torch.Tensor, at: slice
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The query after the token whose table row is `row`, and the next state."""
+    """Returns the query after the token whose embedding is `row`, and the new state."""
     if links.context is None:
         return row, state
     mixed = links.context[at].float()
@@ -31,7 +31,7 @@ def _draw(
     depth: int,
     draws: Draws,
 ) -> torch.Tensor:
-    """A place in each shortlist. Proposals are listed from the likeliest down."""
+    """Returns an index into each shortlist. Proposals are listed likeliest first."""
     slots, width = anchors.slots, draws.proposals.tokens.shape[2]
     x = draft_logits(scores[:, None], slots, draws.settings, width)[:, 0]
     gumbels = noise.draft_gumbel(

@@ -1,1 +1,1 @@
-"""The verifier in Triton. `launch` runs the stages in order."""
+"""These are the verifier's Triton kernels. `launch` runs the stages in order."""

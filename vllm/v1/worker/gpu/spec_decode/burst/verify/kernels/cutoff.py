@@ -1,4 +1,4 @@
-"""Where min-p, top-k and top-p cut a row, exactly and without sorting it.
+"""`find_cutoff` finds where min-p, top-k and top-p cut a row, without sorting it.
 
 The groups' maxima give a floor that every kept logit reaches. The few logits that
 reach it are copied to a shortlist, and ranked there, or bisected if it is long. If
@@ -15,11 +15,11 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
     load_logits,
 )
 
-# How many values one step of a pass holds: over a shortlist, and over a whole row.
+# A loop takes this many values at once from a shortlist, or a row. Both are guesses.
 SHORT_TILE = tl.constexpr(512)
 LONG_TILE = tl.constexpr(4096)
-# The longest shortlist whose every pair of values is compared.
-RANKED = tl.constexpr(128)
+# A shortlist up to this long (a guess) is ranked by comparing every pair of values.
+MAX_RANKED = tl.constexpr(128)
 
 
 @triton.jit
@@ -30,10 +30,10 @@ def _bisect(
     top: tl.tensor,
     goal: tl.tensor,
     close: tl.tensor,  # a weight between `goal` and this ends the search early
-    rate: tl.tensor,  # 1 / temperature, or None to count
+    inv_temp: tl.tensor,  # 1 / temperature, or None to count
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The largest value from `low` up that, with all above it, weighs `goal`."""
+    """Returns the largest v >= `low` such that the values >= v weigh `goal` or more."""
     high = top
     while low < high:
         pivot = 0.5 * low + 0.5 * high
@@ -43,10 +43,10 @@ def _bisect(
         for start in range(0, size, TILE):
             at = start + tl.arange(0, TILE)
             x = load_logits(values + at, at < size)
-            if rate is None:
+            if inv_temp is None:
                 weight += tl.where(x >= pivot, 1.0, 0.0)
             else:
-                weight += tl.where(x >= pivot, tl.exp((x - top) * rate), 0.0)
+                weight += tl.where(x >= pivot, tl.exp((x - top) * inv_temp), 0.0)
             above = tl.where(x >= pivot, tl.minimum(above, x), above)
             below = tl.where(x >= pivot, below, tl.maximum(below, x))
         # Each bound jumps to a value of the row, so the search ends exactly.
@@ -60,22 +60,22 @@ def _bisect(
 
 
 @triton.jit
-def _tally(
+def _count_above(
     values: tl.tensor,
     size: tl.tensor,
     edge: tl.tensor,
     top: tl.tensor,
-    rate: tl.tensor,
+    inv_temp: tl.tensor,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The count and weight of the values above `edge`, and the count equal to it."""
+    """Returns the count and weight of values above `edge`, and the count of ties."""
     count = tl.zeros([TILE], tl.float32)
     mass, ties = count, count
     for start in range(0, size, TILE):
         at = start + tl.arange(0, TILE)
         x = load_logits(values + at, at < size)
         count += tl.where(x > edge, 1.0, 0.0)
-        mass += tl.where(x > edge, tl.exp((x - top) * rate), 0.0)
+        mass += tl.where(x > edge, tl.exp((x - top) * inv_temp), 0.0)
         ties += tl.where(x == edge, 1.0, 0.0)
     return tl.sum(count), tl.sum(mass), tl.sum(ties)
 
@@ -104,32 +104,32 @@ def _solve(
     size: tl.tensor,
     floor: tl.tensor,
     top: tl.tensor,
-    rate: tl.tensor,
+    inv_temp: tl.tensor,
     top_k: tl.tensor,  # 0 for off
     top_p: tl.tensor,
     whole: tl.tensor,  # the mass that top-p divides, or 0 if it is all above `floor`
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The least value kept, the place of its last tie kept, and the mass kept."""
+    """Returns the least value kept, the index of its last kept tie, and the mass."""
     edge = floor
     if top_k > 0:
         edge = _bisect(values, size, floor, top, top_k, top_k, None, TILE)
-    count, above, tied = _tally(values, size, edge, top, rate, TILE)
+    count, above, tied = _count_above(values, size, edge, top, inv_temp, TILE)
     ties = tl.where(top_k > 0, tl.minimum(tied, top_k - count), tied)
-    each = tl.exp((edge - top) * rate)
+    tie_mass = tl.exp((edge - top) * inv_temp)
     if top_p < 1:
-        goal = top_p * tl.where(whole > 0, whole, above + ties * each)
-        nucleus = _bisect(values, size, edge, top, goal, goal, rate, TILE)
+        goal = top_p * tl.where(whole > 0, whole, above + ties * tie_mass)
+        nucleus = _bisect(values, size, edge, top, goal, goal, inv_temp, TILE)
         if nucleus > edge:
-            edge, each = nucleus, tl.exp((nucleus - top) * rate)
-            _, above, tied = _tally(values, size, edge, top, rate, TILE)
+            edge, tie_mass = nucleus, tl.exp((nucleus - top) * inv_temp)
+            _, above, tied = _count_above(values, size, edge, top, inv_temp, TILE)
             ties = tied
-        if above + ties * each > goal:
-            ties = tl.minimum(ties, tl.maximum(tl.ceil((goal - above) / each), 1.0))
+        if above + ties * tie_mass > goal:
+            ties = tl.minimum(ties, tl.maximum(tl.ceil((goal - above) / tie_mass), 1.0))
     cut = 0 * size + NO_ID
     if ties < tied:
         cut = _nth_tie(values, size, edge, ties.to(tl.int32), TILE)
-    return edge, cut, above + ties * each
+    return edge, cut, above + ties * tie_mass
 
 
 @triton.jit
@@ -137,18 +137,18 @@ def _rank(
     values: tl.tensor,
     size: tl.tensor,
     top: tl.tensor,
-    rate: tl.tensor,
+    inv_temp: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
     whole: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """What `_solve` gives, in one step, for a list of at most `RANKED` values."""
-    at = tl.arange(0, RANKED)
+    """Returns what `_solve` does, in one step, for at most `MAX_RANKED` values."""
+    at = tl.arange(0, MAX_RANKED)
     x = load_logits(values + at, at < size)
-    weights = tl.exp((x - top) * rate)
+    weights = tl.exp((x - top) * inv_temp)
     ahead = is_kept(x[None, :], at[None, :], x[:, None], at[:, None] - 1)
     ranks = tl.sum(tl.where(ahead, 1.0, 0.0), 1)
-    kept = (at < size) & (ranks < tl.where(top_k > 0, top_k, RANKED))
+    kept = (at < size) & (ranks < tl.where(top_k > 0, top_k, MAX_RANKED))
     goal = top_p * tl.where(whole > 0, whole, tl.sum(tl.where(kept, weights, 0.0)))
     before = tl.sum(tl.where(ahead, weights[None, :], 0.0), 1)
     kept &= before < tl.where(top_p < 1, goal, float("inf"))
@@ -161,8 +161,8 @@ def _rank(
 def load_maxima(
     summary: Summary, at: tl.tensor, sizes: Sizes
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A row's group maxima, and the largest. That is finite even in an empty row."""
-    group = tl.arange(0, sizes.group_lanes)
+    """Returns a row's group maxima and the largest, finite even in an empty row."""
+    group = tl.arange(0, sizes.padded_groups)
     maxima = load_logits(
         summary.maxima + at * sizes.groups + group, group < sizes.groups
     )
@@ -173,8 +173,8 @@ def load_maxima(
 def load_masses(
     summary: Summary, at: tl.tensor, gaps: tl.tensor, sizes: Sizes
 ) -> tl.tensor:
-    """Each group's weight in the row, given its maximum's scaled gap to the top."""
-    group = tl.arange(0, sizes.group_lanes)
+    """Returns each group's softmax weight, given its scaled gap to the top."""
+    group = tl.arange(0, sizes.padded_groups)
     place = summary.masses + at * sizes.groups + group
     return tl.load(place, group < sizes.groups, 0.0) * tl.exp(gaps)
 
@@ -183,7 +183,7 @@ def load_masses(
 def _nucleus_depth(
     gaps: tl.tensor, masses: tl.tensor, goal: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
-    """A scaled distance below the top within which the weight surely reaches `goal`."""
+    """Returns a scaled gap to the top within which the weight surely reaches `goal`."""
     peaks = tl.exp(gaps)
     # Below 32, a whole vocabulary weighs less than fp32 can add to 1.
     enough, step = 32.0, 16.0
@@ -206,13 +206,13 @@ def _fill_shortlist(
     floor: tl.tensor,
     sizes: Sizes,
 ) -> tl.tensor:
-    """Copy the logits from `floor` up, by rising id. Stop once they do not fit."""
+    """Copies the logits from `floor` up, by rising id, until the shortlist is full."""
     group_ids = summary.group_ids + at * sizes.groups
     reaches = (maxima >= floor).to(tl.int32)
     count = tl.sum(reaches)
     tl.store(
         group_ids + tl.cumsum(reaches, 0) - 1,
-        tl.arange(0, sizes.group_lanes),
+        tl.arange(0, sizes.padded_groups),
         reaches > 0,
     )
     tl.debug_barrier()
@@ -252,17 +252,17 @@ def find_cutoff(
     """Returns `is_kept`'s edge and cut, the top logit, the kept mass relative to it,
     and the shortlist's size, which exceeds its capacity if it was not used."""
     maxima, top = load_maxima(summary, at, sizes)
-    rate, whole = 1 / temperature, 0.0
+    inv_temp, whole = 1 / temperature, 0.0
     top_k = top_k.to(tl.float32)
     floor = tl.maximum(top + temperature * tl.log(min_p), -FP32_MAX)
     if top_k > 0:
         row = summary.maxima + at * sizes.groups
-        close = 1.25 * top_k + 16  # Any floor that `top_k` groups reach will do.
+        close = 1.25 * top_k + 16  # The slack is a guess. It affects only speed.
         floor = _bisect(
-            row, sizes.groups, floor, top, top_k, close, None, sizes.group_lanes
+            row, sizes.groups, floor, top, top_k, close, None, sizes.padded_groups
         )
     elif (top_p < 1) & (min_p == 0):
-        gaps = (maxima - top) * rate
+        gaps = (maxima - top) * inv_temp
         masses = load_masses(summary, at, gaps, sizes)
         whole = tl.sum(masses)
         depth = _nucleus_depth(gaps, masses, top_p * whole, sizes.group)
@@ -271,17 +271,17 @@ def find_cutoff(
     size = _fill_shortlist(logits, summary, at, maxima, floor, sizes)
     if size <= sizes.shortlist:
         values = summary.logits + at * sizes.shortlist
-        if size <= RANKED:
-            edge, cut, mass = _rank(values, size, top, rate, top_k, top_p, whole)
+        if size <= MAX_RANKED:
+            edge, cut, mass = _rank(values, size, top, inv_temp, top_k, top_p, whole)
         else:
             edge, cut, mass = _solve(
-                values, size, floor, top, rate, top_k, top_p, whole, SHORT_TILE
+                values, size, floor, top, inv_temp, top_k, top_p, whole, SHORT_TILE
             )
         cut = tl.load(summary.tokens + at * sizes.shortlist + cut, cut < size, NO_ID)
     else:
         everything = 0 * size + sizes.vocab
         edge, cut, mass = _solve(
-            logits, everything, floor, top, rate, top_k, top_p, whole, LONG_TILE
+            logits, everything, floor, top, inv_temp, top_k, top_p, whole, LONG_TILE
         )
     return edge, cut, top, mass, size
 
@@ -296,7 +296,7 @@ def load_kept(
     cut: tl.tensor,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile of logits, -inf where not kept, and their token ids."""
+    """Returns a tile of logits, with -inf where not kept, and their token ids."""
     ids = start + tl.arange(0, TILE)
     x = load_logits(values + ids, ids < size)
     if tokens is not None:

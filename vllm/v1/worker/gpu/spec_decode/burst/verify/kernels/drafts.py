@@ -1,4 +1,4 @@
-"""Samples drafts from their likeliest candidates, under the request's own filters."""
+"""These kernels sample drafts from the likeliest tokens, under a request's filters."""
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, spec_step_seed

@@ -1,30 +1,16 @@
-"""The first and last stage, one program a request: batch in, verdict out."""
+"""The first stage reads the batch, and the last writes the verdict, by request."""
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import Batch, Settings, Verdict
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import columns as col
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.gumbel import rough_scores
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
-    ACCEPTED,
-    ANCHOR,
-    DRAFTS,
-    FILTERED,
-    FIRST_ROW,
-    GREEDY,
-    KIND,
-    LAST,
-    MIN_P,
     NO_ID,
-    SEED,
-    SLOT,
-    TEMPERATURE,
-    TOP_K,
-    TOP_P,
-    UNFILTERED,
     Sizes,
-    Work,
+    Workspace,
     acceptance_uniform,
     draft_score,
-    leading,
+    first_false,
     load_logits,
     request_row,
 )
@@ -37,10 +23,10 @@ def begin_kernel(
     batch: Batch,
     settings: Settings,
     rates_ptr: tl.tensor,  # [K] or None
-    work: Work,
+    work: Workspace,
     sizes: Sizes,
     PROCESSED: tl.constexpr,
-    RATIO: tl.constexpr,
+    SAMPLED_DRAFTS: tl.constexpr,
     FP64: tl.constexpr,
 ) -> None:
     request = tl.program_id(0).to(tl.int64)
@@ -51,15 +37,15 @@ def begin_kernel(
     min_p = tl.load(settings.min_p + slot)
     seed = tl.load(settings.seeds + slot)
     filters = (top_k < sizes.vocab) | (top_p < 1) | (min_p > 0)
-    kind = tl.where(temperature == 0, GREEDY, UNFILTERED)
+    kind = tl.where(temperature == 0, col.GREEDY, col.UNFILTERED)
     if PROCESSED:
         temperature = tl.where(temperature == 0, 0.0, 1.0)
     else:
-        kind = tl.where((kind == UNFILTERED) & filters, FILTERED, kind)
+        kind = tl.where((kind == col.UNFILTERED) & filters, col.FILTERED, kind)
 
     first = tl.load(batch.row_starts + request)
     num_rows = tl.load(batch.row_starts + request + 1) - first
-    depth = tl.arange(0, sizes.lanes)
+    depth = tl.arange(0, sizes.padded_width)
     drafted = depth + 1 < tl.minimum(num_rows, sizes.width)
     anchor_at, draft_at = first.to(tl.int64), first.to(tl.int64) + depth + 1
     if batch.row_tokens is not None:
@@ -67,7 +53,7 @@ def begin_kernel(
         draft_at = tl.load(batch.row_tokens + draft_at, drafted, 0)
     anchor = tl.load(batch.positions + anchor_at, num_rows > 0, 0)
     drafts = tl.load(batch.input_ids + draft_at, drafted, -1)
-    length = leading((drafts >= 0) & (drafts < sizes.vocab), depth)
+    length = first_false((drafts >= 0) & (drafts < sizes.vocab), depth)
     emits = num_rows > 0
     if batch.prefill_lens is not None:
         prefill_len = tl.load(batch.prefill_lens + slot)
@@ -77,27 +63,27 @@ def begin_kernel(
     last, accepted = length, -1
     if rates_ptr is not None:
         rates = tl.load(rates_ptr + depth, depth < length, 0.0)
-        accepted = leading(
+        accepted = first_false(
             acceptance_uniform(seed, anchor, depth, FP64) <= rates, depth
         )
-        # The rows that a real verification of this length would read.
+        # Synthetic acceptance reads the rows that a real one of this length would.
         last = accepted
-        if RATIO:
-            last = tl.where(kind == GREEDY, accepted, length)
+        if SAMPLED_DRAFTS:
+            last = tl.where(kind == col.GREEDY, accepted, length)
 
     row = request_row(work, request, sizes)
-    tl.store(row + KIND, kind)
-    tl.store(row + FIRST_ROW, first)
-    tl.store(row + ANCHOR, anchor)
-    tl.store(row + SEED, seed)
-    tl.store(row + TOP_K, tl.where(top_k < sizes.vocab, top_k, 0))
-    tl.store(row + TEMPERATURE, temperature.to(tl.int32, bitcast=True))
-    tl.store(row + TOP_P, top_p.to(tl.int32, bitcast=True))
-    tl.store(row + MIN_P, min_p.to(tl.int32, bitcast=True))
-    tl.store(row + SLOT, slot)
-    tl.store(row + LAST, tl.where(emits, last, -1))
-    tl.store(row + ACCEPTED, accepted)
-    tl.store(row + DRAFTS + depth, tl.where(depth < length, drafts, -1))
+    tl.store(row + col.KIND, kind)
+    tl.store(row + col.FIRST_ROW, first)
+    tl.store(row + col.ANCHOR, anchor)
+    tl.store(row + col.SEED, seed)
+    tl.store(row + col.TOP_K, tl.where(top_k < sizes.vocab, top_k, 0))
+    tl.store(row + col.TEMPERATURE, temperature.to(tl.int32, bitcast=True))
+    tl.store(row + col.TOP_P, top_p.to(tl.int32, bitcast=True))
+    tl.store(row + col.MIN_P, min_p.to(tl.int32, bitcast=True))
+    tl.store(row + col.SLOT, slot)
+    tl.store(row + col.LAST, tl.where(emits, last, -1))
+    tl.store(row + col.ACCEPTED, accepted)
+    tl.store(row + col.DRAFTS + depth, tl.where(depth < length, drafts, -1))
     if logits_ptr is not None:
         place = (first + depth).to(tl.int64) * logits_stride + drafts
         x = load_logits(logits_ptr + place, depth < length)
@@ -121,15 +107,16 @@ def end_kernel(
     logits_ptr: tl.tensor,  # [rows, vocabulary] None if every request is greedy
     logits_stride: tl.tensor,
     row_starts_ptr: tl.tensor,  # [requests + 1]
-    work: Work,
+    work: Workspace,
     verdict: Verdict,
     sizes: Sizes,
 ) -> None:
     request = tl.program_id(0).to(tl.int64)
     row = request_row(work, request, sizes)
-    depth, chunk = tl.arange(0, sizes.lanes), tl.arange(0, sizes.chunk_lanes)[None, :]
-    last, accepted = tl.load(row + LAST), tl.load(row + ACCEPTED).to(tl.int32)
-    drafts = tl.load(row + DRAFTS + depth)
+    depth = tl.arange(0, sizes.padded_width)
+    chunk = tl.arange(0, sizes.padded_chunks)[None, :]
+    last, accepted = tl.load(row + col.LAST), tl.load(row + col.ACCEPTED).to(tl.int32)
+    drafts = tl.load(row + col.DRAFTS + depth)
 
     drawn = tl.where(accepted < 0, depth <= last, depth == accepted)
     at = (request * sizes.width + depth[:, None]) * sizes.chunks + chunk
@@ -144,11 +131,11 @@ def end_kernel(
         overflowed = drawn & (tl.abs(best) == float("inf"))
         for _ in range(tl.sum(overflowed.to(tl.int32))):
             first = tl.min(tl.where(overflowed, depth, NO_ID))
-            logits = logits_ptr + (tl.load(row + FIRST_ROW) + first) * logits_stride
+            logits = logits_ptr + (tl.load(row + col.FIRST_ROW) + first) * logits_stride
             picks = tl.where(depth == first, _argmax_row(logits, sizes), picks)
             overflowed &= depth != first
     if accepted < 0:
-        accepted = leading(drawn & (picks == drafts), depth)
+        accepted = first_false(drawn & (picks == drafts), depth)
 
     emits = last >= 0
     output = tl.where(depth < accepted, drafts, picks)

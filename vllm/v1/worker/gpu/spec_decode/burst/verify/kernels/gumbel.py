@@ -1,4 +1,4 @@
-"""The base's Gumbel draw, with the logarithms left out for tokens that cannot win.
+"""This is vLLM's Gumbel draw, without the logarithms of tokens that cannot win.
 
 The fp32 noise of a uniform u is at most -log(u), and the bits of a float bound that.
 """
@@ -14,13 +14,13 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import clean
 
 BITS_OF_2_TO_32 = tl.constexpr(0x4F800000)
 LOG_PER_BIT = tl.constexpr(0.6931472 / 2**23)
-# Logits that one thread loads together, and that share one bound.
+# A thread loads this many logits together (16 bytes of bf16), and they share a bound.
 RUN = tl.constexpr(8)
 
 
 @triton.jit
 def surely_above(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """By more than two ways of rounding the same score can differ."""
+    """Returns whether `a` exceeds `b` by more than a score's rounding error."""
     return a - 1e-5 * tl.abs(a) - 1e-3 > b
 
 
@@ -33,7 +33,7 @@ def score(
     temperature: tl.tensor,
     FP64: tl.constexpr,
 ) -> tl.tensor:
-    """One token's logit, after temperature and noise."""
+    """Returns one token's logit after temperature and noise."""
     lane = tl.zeros([1], tl.int32)
     noised, _ = gumbel_noised_argmax(
         x + lane, token + lane, lane == 0, seed, position, temperature, False, FP64
@@ -50,7 +50,7 @@ def rough_scores(
     temperature: tl.tensor,
     FP64: tl.constexpr,
 ) -> tl.tensor:
-    """`score` of several tokens, in fp32 and to within what `surely_above` allows."""
+    """Returns several tokens' `score` in fp32, within the margin of `surely_above`."""
     if FP64:
         u = murmur3_uniform64(seed, positions, tokens)
     else:
@@ -60,7 +60,7 @@ def rough_scores(
 
 
 @triton.jit
-def _ceiling(x: tl.tensor, hashes: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+def _upper_bound(x: tl.tensor, hashes: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     bits = (hashes.to(tl.float32) + 0.5).to(tl.int32, bitcast=True)
     noise = (-bits + BITS_OF_2_TO_32).to(tl.float32) * LOG_PER_BIT
     return x * (1 / temperature) + noise
@@ -75,10 +75,10 @@ def best_possible(
     temperature: tl.tensor,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """No token's fp32 score is higher."""
+    """Returns an upper bound on the fp32 scores of these tokens."""
     hashes = tl.reshape(murmur3_hash32(seed, position, ids), [SIZE // RUN, RUN])
     maxima = clean(tl.max(tl.reshape(raw, [SIZE // RUN, RUN]), 1))
-    return tl.max(_ceiling(maxima, tl.min(hashes, 1), temperature))
+    return tl.max(_upper_bound(maxima, tl.min(hashes, 1), temperature))
 
 
 @triton.jit
@@ -91,15 +91,15 @@ def draw(
     temperature: tl.tensor,
     FP64: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The best score and its token."""
+    """Returns the best score and its token."""
     best = tl.full([], float("-inf"), tl.float64 if FP64 else tl.float32)
     index, others = 0, float("inf")
     if not FP64:
-        ceilings = _ceiling(x, murmur3_hash32(seed, position, ids), temperature)
-        _, index = tl.max(ceilings, 0, return_indices=True)
-        leads = ids == first + index
-        logit = tl.max(tl.where(leads, x, float("-inf")))
-        others = tl.max(tl.where(leads, float("-inf"), ceilings))
+        bounds = _upper_bound(x, murmur3_hash32(seed, position, ids), temperature)
+        _, index = tl.max(bounds, 0, return_indices=True)
+        is_top = ids == first + index
+        logit = tl.max(tl.where(is_top, x, float("-inf")))
+        others = tl.max(tl.where(is_top, float("-inf"), bounds))
         best = score(logit, first + index, seed, position, temperature, FP64)
     if not surely_above(best, others):
         best, index = gumbel_noised_argmax(

@@ -1,4 +1,4 @@
-"""Allocates the scratch tables, and launches only the stages that a batch needs."""
+"""This module allocates scratch tables, and launches the stages that a batch needs."""
 
 from functools import cache, partial
 from itertools import product
@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
     Settings,
     Verdict,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import columns as col
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import (
     decide,
     drafts,
@@ -23,18 +24,15 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import (
     scan,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
-    DRAFTS,
     Ratios,
     Sizes,
     Summary,
-    Work,
+    Workspace,
 )
 
-CHUNK = 4096
-GROUP = 128
-SHORTLIST = 4096
-DRAFT_SHORTLIST = 512
-# Tuned on an H200. A cap on registers lets more programs share a core.
+# These sizes count logits, and are guesses. The launch options below were tuned on an
+# H200 with them. A cap on registers lets more programs share an SM.
+CHUNK, GROUP, SHORTLIST, DRAFT_SHORTLIST = 4096, 128, 4096, 512
 SCAN = dict(num_warps=4, maxnreg=96)
 DRAW = dict(num_warps=8, maxnreg=64)
 ROW = dict(num_warps=16)
@@ -48,13 +46,13 @@ def _sizes(vocab: int, num_drafts: int, shortlist: int, candidates: int) -> Size
     sizes = dict(
         vocab=vocab,
         width=num_drafts + 1,
-        lanes=power_of_2(num_drafts + 1),
+        padded_width=power_of_2(num_drafts + 1),
         chunk=chunk,
         chunks=chunks,
-        chunk_lanes=power_of_2(chunks),
+        padded_chunks=power_of_2(chunks),
         group=GROUP,
         groups=groups,
-        group_lanes=power_of_2(groups),
+        padded_groups=power_of_2(groups),
         shortlist=min(shortlist, vocab),
         candidates=candidates,
     )
@@ -83,24 +81,24 @@ def verify(
 ) -> Verdict:
     assert logits.stride(1) == 1
     count, width, fp64 = len(batch.slots), rule.num_drafts + 1, rule.fp64
-    samples = kinds.filtered or kinds.unfiltered
-    proposals = proposals if samples else None
-    ratio = proposals is not None
+    any_sampled = kinds.filtered or kinds.unfiltered
+    proposals = proposals if any_sampled else None
+    sampled_drafts = proposals is not None
     candidates = proposals.tokens.shape[2] if proposals else CANDIDATES
     sizes = _sizes(logits.shape[1], rule.num_drafts, SHORTLIST, candidates)
     chunks, source = sizes.chunks.value, (logits, logits.stride(0))
     new = partial(torch.empty, device=logits.device)
-    work = Work(
-        new(count, DRAFTS.value + 2 * sizes.lanes.value, dtype=torch.int64),
+    work = Workspace(
+        new(count, col.DRAFTS.value + 2 * sizes.padded_width.value, dtype=torch.int64),
         new(count, width, chunks, dtype=torch.float64 if fp64 else torch.float32),
         new(count, width, chunks, dtype=torch.int32),
     )
     summary = None
-    if ratio or kinds.filtered:
+    if sampled_drafts or kinds.filtered:
         summary = _summary(count * width, sizes, kinds.filtered, logits.device)
 
     ends.begin_kernel[(count,)](
-        logits if samples and not ratio else None,
+        logits if any_sampled and not sampled_drafts else None,
         logits.stride(0),
         batch,
         settings,
@@ -108,30 +106,23 @@ def verify(
         work,
         sizes,
         kinds.processed,
-        ratio,
+        sampled_drafts,
         fp64,
         num_warps=1,
     )
     if kinds.greedy or summary:
         scan.scan_kernel[chunks, count, width](
-            *source, work, summary, sizes, ratio, fp64, **SCAN
+            *source, work, summary, sizes, sampled_drafts, fp64, **SCAN
         )
-    if ratio:
+    if sampled_drafts:
         ratios = Ratios(
             new(count, width, dtype=torch.float32),
             new(count, width, dtype=torch.int32),
             new(count, width, candidates, dtype=torch.float32),
             new(count, candidates, dtype=torch.float32),
         )
-        rows.weigh_kernel[count, width](
-            *source,
-            proposals,
-            work,
-            summary,
-            ratios,
-            sizes,
-            kinds.filtered,
-            **ROW,
+        rows.target_probs_kernel[count, width](
+            *source, proposals, work, summary, ratios, sizes, kinds.filtered, **ROW
         )
         decide.decide_kernel[(count,)](
             proposals, work, ratios, sizes, rule.block, fp64, num_warps=1
@@ -151,7 +142,7 @@ def verify(
         new(count, dtype=torch.int32),
     )
     ends.end_kernel[(count,)](
-        logits if samples else None,
+        logits if any_sampled else None,
         logits.stride(0),
         batch.row_starts,
         work,
@@ -173,14 +164,14 @@ def sample_drafts(
 ) -> torch.Tensor:
     assert logits.stride(1) == 1 and (names is None or names.is_contiguous())
     _, length, candidates = proposals.tokens.shape
-    each = length if depth is None else 1
-    sizes = _sizes(logits.shape[1], each, DRAFT_SHORTLIST, candidates)
+    rows_per_request = length if depth is None else 1
+    sizes = _sizes(logits.shape[1], rows_per_request, DRAFT_SHORTLIST, candidates)
     summary = _summary(len(logits), sizes, True, logits.device)
     tokens = logits.new_empty(len(logits), dtype=torch.int64)
-    drafts.maxima_kernel[sizes.chunks.value, len(slots), each](
+    drafts.maxima_kernel[sizes.chunks.value, len(slots), rows_per_request](
         logits, logits.stride(0), summary, sizes, **SCAN
     )
-    drafts.propose_kernel[len(slots), each](
+    drafts.propose_kernel[len(slots), rows_per_request](
         logits,
         logits.stride(0),
         slots,
@@ -223,7 +214,7 @@ def warm_up(
         logits = torch.zeros(
             1, vocab_size, dtype=torch.float32 if processed else dtype, device=device
         )
-        # One request with no rows: every program returns at once.
+        # The one request has no rows, so every program returns at once.
         batch = Batch(
             ints, longs[:1], ints, longs, *(() if processed else (longs, ints, ints))
         )

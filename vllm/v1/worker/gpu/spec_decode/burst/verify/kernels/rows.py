@@ -1,8 +1,9 @@
-"""The stages that work on a summarized row, one program a row."""
+"""These stages work on a row that `scan` has summarized, with one program a row."""
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import FP32_MAX, Proposals
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import columns as col
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.cutoff import (
     LONG_TILE,
     SHORT_TILE,
@@ -12,24 +13,11 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.cutoff import (
     load_maxima,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
-    ANCHOR,
-    DRAFTS,
-    FILTERED,
-    FIRST_ROW,
-    GREEDY,
-    KIND,
-    LAST,
-    MIN_P,
     NO_ID,
-    SEED,
-    SLOT,
-    TEMPERATURE,
-    TOP_K,
-    TOP_P,
     Ratios,
     Sizes,
     Summary,
-    Work,
+    Workspace,
     is_kept,
     load_float,
     load_logits,
@@ -41,8 +29,8 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
 def _request_cutoff(
     logits: tl.tensor, row: tl.tensor, summary: Summary, at: tl.tensor, sizes: Sizes
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    temperature, top_k = load_float(row + TEMPERATURE), tl.load(row + TOP_K)
-    top_p, min_p = load_float(row + TOP_P), load_float(row + MIN_P)
+    temperature, top_k = load_float(row + col.TEMPERATURE), tl.load(row + col.TOP_K)
+    top_p, min_p = load_float(row + col.TOP_P), load_float(row + col.MIN_P)
     return find_cutoff(logits, summary, at, temperature, top_k, top_p, min_p, sizes)
 
 
@@ -58,8 +46,8 @@ def _draw_kept(
     FP64: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    seed, position = tl.load(row + SEED), tl.load(row + ANCHOR) + depth
-    temperature = load_float(row + TEMPERATURE)
+    seed, position = tl.load(row + col.SEED), tl.load(row + col.ANCHOR) + depth
+    temperature = load_float(row + col.TEMPERATURE)
     best, pick = tl.full([], float("-inf"), tl.float64 if FP64 else tl.float32), 0
     for start in range(0, size, TILE):
         x, ids = load_kept(values, tokens, start, size, edge, cut, TILE)
@@ -75,7 +63,7 @@ def _draw_kept(
 def filter_kernel(
     logits_ptr: tl.tensor,  # [rows, vocabulary]
     logits_stride: tl.tensor,
-    work: Work,
+    work: Workspace,
     summary: Summary,
     sizes: Sizes,
     FP64: tl.constexpr,
@@ -83,10 +71,10 @@ def filter_kernel(
     """Draws the target's token in each row of filtered requests with greedy drafts."""
     request, depth = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = request_row(work, request, sizes)
-    if (tl.load(row + KIND) != FILTERED) | (depth > tl.load(row + LAST)):
+    if (tl.load(row + col.KIND) != col.FILTERED) | (depth > tl.load(row + col.LAST)):
         return
     at = request * sizes.width + depth
-    logits = logits_ptr + (tl.load(row + FIRST_ROW) + depth) * logits_stride
+    logits = logits_ptr + (tl.load(row + col.FIRST_ROW) + depth) * logits_stride
     edge, cut, _, _, size = _request_cutoff(logits, row, summary, at, sizes)
     if size <= sizes.shortlist:
         values = summary.logits + at * sizes.shortlist
@@ -98,18 +86,18 @@ def filter_kernel(
         best, pick = _draw_kept(
             logits, None, sizes.vocab, edge, cut, row, depth, FP64, LONG_TILE
         )
-    chunk = tl.arange(0, sizes.chunk_lanes)
+    chunk = tl.arange(0, sizes.padded_chunks)
     place, exists = at * sizes.chunks + chunk, chunk < sizes.chunks
     tl.store(work.scores + place, best, exists)
     tl.store(work.picks + place, pick, exists)
 
 
 @triton.jit
-def weigh_kernel(
+def target_probs_kernel(
     logits_ptr: tl.tensor,  # [rows, vocabulary]
     logits_stride: tl.tensor,
     proposals: Proposals,
-    work: Work,
+    work: Workspace,
     summary: Summary,
     ratios: Ratios,
     sizes: Sizes,
@@ -118,27 +106,27 @@ def weigh_kernel(
     """Finds the target's probability of each candidate of a sampled draft."""
     request, depth = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = request_row(work, request, sizes)
-    kind = tl.load(row + KIND)
-    if (kind == GREEDY) | (depth > tl.load(row + LAST)):
+    kind = tl.load(row + col.KIND)
+    if (kind == col.GREEDY) | (depth > tl.load(row + col.LAST)):
         return
     at = request * sizes.width + depth
-    logits = logits_ptr + (tl.load(row + FIRST_ROW) + depth) * logits_stride
+    logits = logits_ptr + (tl.load(row + col.FIRST_ROW) + depth) * logits_stride
     lane = tl.arange(0, sizes.candidates)
-    proposal = (tl.load(row + SLOT) * (sizes.width - 1) + depth) * sizes.candidates
-    drafted = tl.load(row + DRAFTS + depth) >= 0
+    proposal = (tl.load(row + col.SLOT) * (sizes.width - 1) + depth) * sizes.candidates
+    drafted = tl.load(row + col.DRAFTS + depth) >= 0
     tokens = tl.load(proposals.tokens + proposal + lane, drafted, -1)
     x = load_logits(logits + tokens, (tokens >= 0) & (tokens < sizes.vocab))
 
-    rate = 1 / load_float(row + TEMPERATURE)
-    edge, cut, top, mass = 0 * rate - FP32_MAX, 0 * depth + NO_ID, 0.0, 0.0
-    if kind != FILTERED:
+    inv_temp = 1 / load_float(row + col.TEMPERATURE)
+    edge, cut, top, mass = 0 * inv_temp - FP32_MAX, 0 * depth + NO_ID, 0.0, 0.0
+    if kind != col.FILTERED:
         maxima, top = load_maxima(summary, at, sizes)
-        mass = tl.sum(load_masses(summary, at, (maxima - top) * rate, sizes))
+        mass = tl.sum(load_masses(summary, at, (maxima - top) * inv_temp, sizes))
     elif FILTERS:
         edge, cut, top, mass, _ = _request_cutoff(logits, row, summary, at, sizes)
         tl.store(ratios.edges + at, edge)
         tl.store(ratios.cuts + at, cut)
     probs = tl.where(
-        is_kept(x, tokens, edge, cut), tl.exp((x - top) * rate) / mass, 0.0
+        is_kept(x, tokens, edge, cut), tl.exp((x - top) * inv_temp) / mass, 0.0
     )
     tl.store(ratios.probs + at * sizes.candidates + lane, probs)

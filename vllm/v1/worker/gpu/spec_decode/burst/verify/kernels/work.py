@@ -1,4 +1,4 @@
-"""The scratch tables that one stage leaves for the next, and helpers of all stages."""
+"""The stages pass these scratch tables on to each other, and share these helpers."""
 
 from typing import NamedTuple
 
@@ -7,56 +7,37 @@ import torch
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32, murmur3_uniform64
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import FP32_MAX
+from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import columns as col
 from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import ACCEPT_STREAM
-
-# Kinds of request.
-GREEDY = tl.constexpr(0)
-UNFILTERED = tl.constexpr(1)
-FILTERED = tl.constexpr(2)
-
-# Columns of `Work.requests`, a device copy of what the sampler keeps in host memory.
-KIND = tl.constexpr(0)
-FIRST_ROW = tl.constexpr(1)
-ANCHOR = tl.constexpr(2)  # position of the first row
-SEED = tl.constexpr(3)
-TOP_K = tl.constexpr(4)  # 0 for off
-TEMPERATURE = tl.constexpr(5)  # the bits of an fp32, like the next two
-TOP_P = tl.constexpr(6)
-MIN_P = tl.constexpr(7)
-SLOT = tl.constexpr(8)
-LAST = tl.constexpr(9)  # deepest row that can still matter, or -1 for none
-ACCEPTED = tl.constexpr(10)  # -1: as many drafts as equal the target's own draws
-DRAFTS = tl.constexpr(16)  # from here, the draft that each row judges, or -1
-# After a lane for each of those, the bits of each greedy draft's own noised score.
 
 NO_ID = tl.constexpr(2**31 - 1)
 
 
 class Sizes(NamedTuple):
-    """Compile-time sizes. A row is cut into chunks, and a chunk into groups."""
+    """A row is cut into chunks, and a chunk into groups. Padding is to a power of 2."""
 
     vocab: tl.constexpr
     width: tl.constexpr  # K + 1
-    lanes: tl.constexpr  # `width`, rounded up to a power of two
+    padded_width: tl.constexpr
     chunk: tl.constexpr
     chunks: tl.constexpr
-    chunk_lanes: tl.constexpr
+    padded_chunks: tl.constexpr
     group: tl.constexpr
     groups: tl.constexpr
-    group_lanes: tl.constexpr
+    padded_groups: tl.constexpr
     shortlist: tl.constexpr
     candidates: tl.constexpr
 
 
-class Work(NamedTuple):
-    requests: torch.Tensor  # [requests, DRAFTS + 2 * lanes] int64
-    # The best score in each chunk of a row, and whose it is.
+class Workspace(NamedTuple):
+    requests: torch.Tensor  # [requests, columns] int64, as columns.py describes
+    # A score is logit / temperature + noise. Each chunk leaves its best, and the token.
     scores: torch.Tensor  # [requests, width, chunks] fp32, or fp64
     picks: torch.Tensor  # [requests, width, chunks] int32
 
 
 class Summary(NamedTuple):
-    """Enough about a row to find its filters' cut without reading it all again."""
+    """A summary lets the filters find their cutoff without reading a row again."""
 
     maxima: torch.Tensor  # [rows, groups]
     masses: torch.Tensor  # [rows, groups] softmax weights, relative to the maximum
@@ -66,24 +47,24 @@ class Summary(NamedTuple):
 
 
 class Ratios(NamedTuple):
-    """For requests whose drafts were sampled."""
+    """These tables serve rejection sampling, for drafts that were sampled."""
 
     # A row keeps the logits above `edges`, and equal ones up to token `cuts`.
     edges: torch.Tensor  # [rows]
     cuts: torch.Tensor  # [rows]
     probs: torch.Tensor  # [rows, candidates] the target's probability of each
-    # At the first position not accepted: the log of the share of each that remains.
+    # At the first position not accepted: the log of each one's remaining fraction.
     residual: torch.Tensor  # [requests, candidates]
 
 
 @triton.jit
-def request_row(work: Work, request: tl.tensor, sizes: Sizes) -> tl.tensor:
-    return work.requests + request * (DRAFTS + 2 * sizes.lanes)
+def request_row(work: Workspace, request: tl.tensor, sizes: Sizes) -> tl.tensor:
+    return work.requests + request * (col.DRAFTS + 2 * sizes.padded_width)
 
 
 @triton.jit
 def draft_score(row: tl.tensor, depth: tl.tensor, sizes: Sizes) -> tl.tensor:
-    return row + DRAFTS + sizes.lanes + depth
+    return row + col.DRAFTS + sizes.padded_width + depth
 
 
 @triton.jit
@@ -93,12 +74,13 @@ def load_float(entry: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_raw(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A maximum skips NaN, so a stream of these need only have its maxima cleaned."""
+    """The result may have NaN. A maximum skips those, so it can be cleaned later."""
     return tl.load(pointers, mask, float("-inf")).to(tl.float32)
 
 
 @triton.jit
 def clean(x: tl.tensor) -> tl.tensor:
+    """Maps NaN to -inf, and +inf to FP32_MAX. Finite logits stay as they are."""
     return tl.where(x >= -FP32_MAX, tl.minimum(x, FP32_MAX), float("-inf"))
 
 
@@ -109,6 +91,7 @@ def load_logits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_kept(x: tl.tensor, ids: tl.tensor, edge: tl.tensor, cut: tl.tensor) -> tl.tensor:
+    """The filters keep logits above `edge`, and equal ones up to token id `cut`."""
     return (x > edge) | ((x == edge) & (ids <= cut))
 
 
@@ -124,6 +107,6 @@ def acceptance_uniform(
 
 
 @triton.jit
-def leading(flags: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    """The first lane whose flag is false. There must be one."""
-    return tl.min(tl.where(flags, NO_ID, lanes))
+def first_false(flags: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """Returns the first of `indices` whose flag is false. There must be one."""
+    return tl.min(tl.where(flags, NO_ID, indices))
