@@ -1,4 +1,4 @@
-"""Compiles every kernel for the architecture in argv, with no GPU. Prints their names.
+"""Compiles every kernel for each architecture in argv, with no GPU, and prints them.
 
 It needs a process of its own, where Triton's interpreter is off.
 """
@@ -51,7 +51,8 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
 from vllm.v1.worker.gpu.spec_decode.burst.walk.kernel import walk
 
 CPU, VOCAB = torch.device("cpu"), 151_936
-SHARED_BYTES = {"90": 227 << 10, "100": 227 << 10, "120": 99 << 10}
+# sm_80 is held to the limit of sm_86, which runs the same kernels.
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 WALKS = [
     (LinkKind.SELECTOR, 16, True),
     (LinkKind.VANILLA, 512, False),
@@ -61,22 +62,24 @@ WALKS = [
 
 
 class NoDevice:
+    architecture = None
+
     def get_current_device(self):
-        return 0
+        return self.architecture  # Triton keeps each device's kernels apart.
 
     def get_current_stream(self, device):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", self.architecture, 32)
 
 
 def compile_only(kernel, grid):
     def run(*args, **named):
         compiled = kernel.run(*args, grid=grid, warmup=True, **named)
         assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= SHARED_BYTES[sys.argv[1]], kernel
-        print("compiled", kernel.fn.__name__)
+        assert compiled.metadata.shared <= SHARED_BYTES[NoDevice.architecture], kernel
+        print("compiled", NoDevice.architecture, kernel.fn.__name__)
 
     return run
 
@@ -84,6 +87,46 @@ def compile_only(kernel, grid):
 def main():
     driver.set_active(NoDevice())
     JITFunction.__getitem__ = compile_only
+    overlap.can_overlap = lambda device: NoDevice.architecture >= 90
+    for NoDevice.architecture in map(int, sys.argv[1:]):
+        compile_ampere_kernels() if NoDevice.architecture == 80 else compile_kernels()
+
+
+def compile_ampere_kernels():
+    """These cards have no FP8, so drafts are in int8 and caches in 16 bits."""
+    cache, zero = ProposalCache(1, 7, False, CPU), torch.zeros(1, dtype=torch.int64)
+    for sampled_drafts in (False, True):
+        launch.warm_up(Rule(7), VOCAB, torch.bfloat16, sampled_drafts, CPU)
+    x = torch.zeros(128, 1024, dtype=torch.bfloat16)
+    launch.sample_drafts(x[:7], zero, zero, *cache.draws)
+    inputs = walk_inputs(LinkKind.SELECTOR, 1, 7, 16, 256, x.dtype, True, CPU)
+    walk(*inputs[:3], cache.draws, inputs[3])
+    block_conv_triton(x, x[:2], x[:, :128], 8)
+    heads, weight = x.view(1, 128, 8, 128), x[:1, :128]
+    norm_rope_triton(heads, weight[0], weight, weight, zero, 2, 1e-6, True)
+    cache_write_triton(*write_inputs(2, 0, 128, x.dtype, x.dtype, CPU), 1.0, None)
+    activations.add_norm_triton(x[None], x, x[0], 1e-6, x.dtype)
+    activations.narrow_triton(x, x.dtype, True)
+    for rows in (1, 64, 128):
+        compile_int8_gemm(rows, 128, gated=rows == 64)
+        found = head.candidates(x[:rows], Sketch.of(x), x, 1)
+    head.keep_best(*found, 1)
+    compile_int8_gemms_of_many_rows()
+    compile_moe_kernels()
+
+
+def compile_int8_gemm(rows, outputs, gated):
+    x = torch.empty(rows, 1024, dtype=torch.bfloat16)
+    weight = Scaled(x.new_empty(outputs, 1024, dtype=torch.int8), torch.ones(outputs))
+    scaled_gemm_triton(Scaled(x), weight, None, x.dtype, False, gated)
+
+
+def compile_int8_gemms_of_many_rows():
+    for (rows, outputs), gated in product([(256, 128), (2048, 4096)], (False, True)):
+        compile_int8_gemm(rows, outputs, gated)
+
+
+def compile_kernels():
     plain, unusual = Rule(7), Rule(15, True, True, torch.ones(15))
     for rule, sampled_drafts in product((plain, unusual), (False, True)):
         launch.warm_up(rule, VOCAB, torch.bfloat16, sampled_drafts, CPU)
@@ -106,7 +149,6 @@ def main():
 
 
 def compile_draft_kernels():
-    overlap.can_overlap = lambda device: True
     x = torch.zeros(128, 1024, dtype=torch.bfloat16)
     activations.add_norm_triton(x[None], x, x[0], 1e-6, FP8)
     inputs = activations.narrow_triton(x, FP8, False)
@@ -114,6 +156,7 @@ def compile_draft_kernels():
         some = Scaled(inputs.values[:rows], inputs.scales)
         scaled_gemm_triton(some, inputs, None, x.dtype, rows == 1, rows > 1)
     scaled_gemm_triton(Scaled(x), Scaled.of(x, torch.int8), x[0], x.dtype, False)
+    compile_int8_gemms_of_many_rows()
     for outputs, packed in (128, False), (32_768, True):
         operands = test_block_gemm.operands(1, outputs, 128, packed, CPU, x.dtype)
         block_gemm_triton(*operands[:3])

@@ -156,6 +156,7 @@ def test_huge_logits_keep_their_order(path, samplings):
     assert torch.equal(out.tokens[0], shortlist.rows[:, 2])
 
 
+@pytest.mark.cpu_only
 def test_the_reference_needs_no_fp64():
     dtypes = set()
 

@@ -5,11 +5,9 @@ Humming's two CUDA kernels for that are compiled for the host, from its own head
 
 import ctypes
 import shutil
-import subprocess
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import humming
@@ -18,6 +16,7 @@ import torch
 from humming import device as humming_device
 
 from tests.support import DEVICE
+from tests.support.host_cuda import BUILDS, build_once
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe, triton_moe
 from vllm.platforms import current_platform
@@ -72,15 +71,13 @@ extern "C" void rescale(uint4 *in, uint4 *out, uint8_t *shifts, uint32_t groups)
 @cache
 def host_kernels():
     """Empty files hide the headers that only a CUDA compiler can read."""
-    with TemporaryDirectory() as folder:
-        Path(folder, "humming/utils").mkdir(parents=True)
-        for name in ("all", "base"):
-            Path(folder, f"humming/utils/{name}.cuh").touch()
-        headers, library = Path(humming.__file__).parent / "include", f"{folder}/lib.so"
-        flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC"]
-        command = ["g++", *flags, "-I", folder, "-I", headers, "-o", library]
-        subprocess.run([*command, "-xc++", "-"], input=SOURCE, text=True, check=True)
-        return ctypes.CDLL(library)
+    hidden = BUILDS / "hidden"
+    (hidden / "humming/utils").mkdir(parents=True, exist_ok=True)
+    for name in ("all", "base"):
+        (hidden / f"humming/utils/{name}.cuh").touch()
+    headers = Path(humming.__file__).parent / "include"
+    flags = "-std=c++17", "-I", hidden, "-I", headers, "-xc++", "-"
+    return ctypes.CDLL(build_once(flags, headers.rglob("*.cuh"), SOURCE))
 
 
 def addresses(*tensors):
@@ -123,7 +120,7 @@ def pretend(patch):
 
 @pytest.fixture
 def hopper(monkeypatch):
-    """The real card if there is one. Without a GPU, Humming cannot multiply."""
+    """Tests get the real card if there is one. Humming multiplies only there."""
     config = VllmConfig()
     if DEVICE.type == "cuda":
         if not current_platform.is_device_capability(90):

@@ -1,45 +1,83 @@
+import json
+import logging
+import os
 import sys
 
 import pytest
 
 from tests.support import run
+from vllm.entrypoints.burst.main import main
+from vllm.entrypoints.burst.timed_run import Job, Run, Step
+from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS, SHIPPED_TARGET
 
 pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
 
 
+@pytest.fixture
+def command(monkeypatch, capfd):
+    """Runs vllm-burst in this process. Returns its status, output and errors."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["vllm-burst", *arguments])
+        stdout = os.dup(1)
+        try:
+            with pytest.raises(SystemExit) as stop:
+                main()
+        finally:  # The command redirects standard output, and silences the log.
+            os.dup2(stdout, 1)
+            os.close(stdout)
+            logging.disable(logging.NOTSET)
+        return stop.value.code, *capfd.readouterr()
+
+    return call
+
+
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--prompt", " "], "the prompt is empty"),
-        (["--max-tokens", "0"], "'0' is not a whole number above 0"),
-        (["--method", "eagle"], "invalid choice: 'eagle'"),
-        (["--prompt", "word " * 9000], "do not fit the model's context of 8192"),
-        (["--target", "./absent"], "--target './absent'"),
-    ],
-    ids=["empty prompt", "no tokens", "method", "long prompt", "target"],
-)
-def test_bad_arguments_are_named(arguments, message):
-    result = run("vllm-burst", "demo", "--json", *arguments)
-    assert result.returncode != 0 and result.stdout == ""
-    assert message in result.stderr and "Traceback" not in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
+        (["demo", "--target", "./absent"], "--target './absent'"),
+        (["demo", "--max-tokens", "0"], "'0' is not a whole number above 0"),
+        (["demo", "--method", "eagle"], "invalid choice: 'eagle'"),
+        (["demo", "--prompt", "word " * 9000], "not fit the model's context of 8192"),
         (["eval", "absent"], "'absent' is not gsm8k, speed-bench or a file"),
         (["eval", "gsm8k", "--url=x", "--dtype=half"], "--dtype needs an engine of"),
         (["eval", "gsm8k", "--k=3,x"], "'x' is not a whole number"),
         (["doctor", "a", "b", "--data=absent.txt"], "absent.txt"),
     ],
-    ids=["task", "flag with a URL", "list", "data"],
+    ids=["target", "no tokens", "method", "long", "task", "URL", "list", "data"],
 )
-def test_the_other_commands_name_them_too(arguments, message):
-    result = run("vllm-burst", *arguments)
+def test_bad_arguments_are_named(command, arguments, message):
+    status, output, errors = command(*arguments, "--json")
+    assert status and output == ""
+    assert message in errors and "Traceback" not in errors
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_a_refusal_ends_the_process_with_no_output():
+    result = run("vllm-burst", "demo", "--json", "--prompt", " ")
     assert result.returncode != 0 and result.stdout == ""
-    assert message in result.stderr and "Traceback" not in result.stderr
+    assert "the prompt is empty" in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("last", [7, 8], ids=["same text", "other text"])
+def test_the_demo_reports_what_its_two_engines_did(command, monkeypatch, last):
+    fast = Run([[Step([5, 6, 7], 2)]], 0.4, 3.0, "vllm-burst on cpu")
+    plain = Run([[Step([token], 0) for token in (5, 6, last)]], 1.0, 1.0, "plain")
+    monkeypatch.setattr(Job, "run", lambda job, spec: fast if spec else plain)
+    status, output, _ = command("demo", "--method=dflash", "--prompt=Hi", "--json")
+    assert not status and list(json.loads(output).items()) == [
+        ("target", SHIPPED_TARGET),
+        ("draft", str(SHIPPED_DRAFTS["dflash"])),
+        ("acceptance_length", 3),
+        ("speedup", 2.5),
+        ("identical", last == 7),
+    ]
+
+
+@pytest.mark.slow
 def test_the_offline_example():
     result = run(sys.executable, "examples/offline.py")
     assert "is active: DFlash drafter" in result.stdout, result.stderr[-4000:]

@@ -1,6 +1,6 @@
 """Installed outside the checkout, beside a vLLM of its own."""
 
-import json
+import re
 import shutil
 import sys
 import sysconfig
@@ -45,8 +45,14 @@ class Environment:
     def pip(self, *arguments):
         self.run("python", "-m", "pip", *arguments)
 
+    def missing_files(self, checkout):
+        """Returns the checkout's files under vllm/ that were not installed."""
+        names = succeed("git", "-C", checkout, "ls-files", "vllm").splitlines()
+        assert any(name.endswith(".safetensors") for name in names)
+        return [name for name in names if not (self.site / name).is_file()]
+
     def vllm_files(self):
-        """Each with whether it is still the link to the base's own."""
+        """Returns each file, with whether it is still the link to vLLM's own."""
         paths = (self.site / "vllm").rglob("*")
         return {p: p.is_symlink() for p in paths if "__pycache__" not in p.parts}
 
@@ -67,6 +73,8 @@ def checkout(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
+@pytest.mark.cpu_only
 def test_from_a_wheel_and_uninstalled_again(checkout, tmp_path):
     """It is built with no compiler to be found."""
     wheel = sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", tmp_path, checkout
@@ -75,24 +83,26 @@ def test_from_a_wheel_and_uninstalled_again(checkout, tmp_path):
     before = environment.vllm_files()
     environment.pip("install", *OFFLINE, *tmp_path.glob("*.whl"))
     assert environment.vllm_files().items() > before.items()
+    assert environment.missing_files(checkout) == []
 
-    result = json.loads(environment.run("vllm-burst", *DEMO, "--json"))
-    assert list(result) == [
-        "target",
-        "draft",
-        "acceptance_length",
-        "speedup",
-        "identical",
-    ]
-    assert Path(result["draft"]).is_relative_to(environment.site)
-    assert result["acceptance_length"] > 1.5 and result["speedup"] > 0
-    assert result["identical"] is True
+    text = environment.run("vllm-burst", *DEMO)
+    assert text.startswith("\nText [like this] came from the draft.")
+    reply, _, summary = text.partition(f"> {PROMPT}\n")[2].partition("\n\nTokens a")
+    assert "eggs" in reply and "[" in reply
+    length, speedup, fast, plain = map(float, re.findall(r"\d+\.\d+", summary))
+    assert length > 1.5
+    # The rates are printed to 0.1, and their ratio to 0.01.
+    assert (fast - 0.05) / (plain + 0.05) - 0.005 <= speedup
+    assert (plain - 0.05) * (speedup - 0.005) <= fast + 0.05
+    assert re.search(r"Identical text: yes\nServed by: +vllm-burst on \w+\n$", summary)
 
     environment.pip("uninstall", "--yes", "vllm-burst")
     assert environment.vllm_files() == before
     environment.run("python", "-c", "from vllm import LLM")
 
 
+@pytest.mark.slow
+@pytest.mark.cpu_only
 def test_from_a_git_url_with_a_compiler_that_fails(checkout, tmp_path, monkeypatch):
     (tmp_path / "nvcc").symlink_to(shutil.which("false"))
     monkeypatch.setenv("CUDACXX", str(tmp_path / "nvcc"))
@@ -100,12 +110,11 @@ def test_from_a_git_url_with_a_compiler_that_fails(checkout, tmp_path, monkeypat
     environment = Environment(tmp_path / "venv")
     environment.pip("install", *OFFLINE, f"git+{checkout.as_uri()}")
     assert not list(environment.site.glob("vllm/model_executor/kernels/burst/*.so"))
-    text = environment.run("vllm-burst", *DEMO)
-    reply = text.partition(f"> {PROMPT}\n")[2].partition("\n\nTokens a step:")[0]
-    assert "eggs" in reply and "[" in reply
-    assert "Identical text: yes\nServed by:      vllm-burst on" in text
+    assert environment.missing_files(checkout) == []
+    assert "--no-reference" in environment.run("vllm-burst", "doctor", "--help")
 
 
+@pytest.mark.cpu_only
 def test_shipped_weights_stay_small():
     weights = list((ROOT / "vllm").rglob("*.safetensors"))
     assert 0 < sum(path.stat().st_size for path in weights) < 24 * 2**20

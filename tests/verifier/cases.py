@@ -69,8 +69,8 @@ def kinds_of(samplings, vocab):
     return Kinds(len(filters) < len(samplings), not all(filters), any(filters))
 
 
-def empty_proposals(slots, depth):
-    probs = torch.full((slots, depth, CANDIDATES), torch.nan, device=DEVICE)
+def empty_proposals(slots, depth, width=CANDIDATES):
+    probs = torch.full((slots, depth, width), torch.nan, device=DEVICE)
     return Proposals(torch.full_like(probs, -7, dtype=torch.int32), probs)
 
 

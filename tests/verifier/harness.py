@@ -11,11 +11,18 @@ from tests.verifier.cases import (
     settings_of,
 )
 from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
-from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule, sample_drafts, verify
+from vllm.v1.worker.gpu.spec_decode.burst.verify import (
+    CANDIDATES,
+    Rule,
+    sample_drafts,
+    verify,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors, Draws, Path, walk
 
 VOCAB, LENGTH, DRAFTS = 4, 4, 2
 TRIALS = 60_000
+# A proposal has one unused place, and not 60, which would take most of the CPU's time.
+WIDTH = CANDIDATES if DEVICE.type == "cuda" else VOCAB + 1
 
 
 class TableModel:
@@ -53,7 +60,7 @@ class TableModel:
         settings = settings_of([sampling], random_seeds(trials, 0))
         proposals = None
         if method != "greedy drafts":
-            proposals = empty_proposals(trials, DRAFTS)
+            proposals = empty_proposals(trials, DRAFTS, WIDTH)
         rule = Rule(DRAFTS, block=method == "block", fp64=fp64)
         text, output, size = (torch.zeros_like(slots) for _ in range(3))
         steps = []

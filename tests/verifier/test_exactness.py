@@ -60,6 +60,7 @@ def test_temperature_zero_is_plain_decoding(method, seed):
     assert outputs.tolist() == [table.exact(GREEDY).argmax()] * 3
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("method", METHODS[1:])
 class TestPlantedFaults:
     @pytest.fixture(autouse=True)

@@ -84,6 +84,7 @@ def test_every_kind_of_request_in_one_batch(method, dtype, fp64):
     assert len(set(verdict.num_sampled.tolist())) >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS[:2])
 def test_many_unfiltered_draws(method):
     """Most draws are decided by a bound on the noise, and some in full."""
@@ -117,6 +118,7 @@ def test_synthetic_acceptance_ignores_the_logits(method):
     assert set(verdict.num_sampled.tolist()) == {3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("bad", [torch.nan, -torch.inf, torch.inf])
 def test_broken_rows_give_ids_inside_the_vocabulary(method, bad):
@@ -140,6 +142,7 @@ requests = st.tuples(
 )
 
 
+@pytest.mark.slow
 @given(
     st.lists(requests, min_size=1, max_size=5),
     st.sampled_from(METHODS),

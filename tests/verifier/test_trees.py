@@ -40,6 +40,7 @@ def step(model, sampling, settings, trees, texts, sizes, slots):
     return ending.verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampling", [Sampling(), Sampling(top_p=0.8)], ids=["", "top-p"]
 )
