@@ -80,6 +80,16 @@ def test_int8_with_many_rows(processors, tile, gated, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("copies", [1, 32], ids=["small tile", "large tile"])
+def test_every_int8_becomes_bf16_exactly(copies):
+    x = torch.eye(512, dtype=torch.bfloat16, device=DEVICE)
+    index = torch.arange(512, device=DEVICE)
+    values = ((index[:256, None] + 7 * index) % 256 - 128).repeat(copies, 1)
+    weight = Scaled(values.to(torch.int8), torch.ones(len(values), device=DEVICE))
+    assert scaled_gemm(Scaled(x), weight, None, x.dtype)[0].equal(values.T.to(x))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("gated", [False, True])
 def test_int8_allocates_only_its_result(gated):
     x, weight, _ = operands(200, 4096, 4096, torch.int8)

@@ -39,6 +39,26 @@ LARGE_INT8_TILING = Tiling(128, 256, 64, 3, warps=8, group=8)
 SMALL_INT8_TILING = Tiling(128, 64, 64, 4, warps=4, group=8)
 
 
+@triton.jit
+def _int8_to_bf16(x: tl.tensor) -> tl.tensor:
+    """Ampere's own cast is slower than its tensor cores, so this one moves bits.
+
+    It subtracts 0x4300 | sign bit (128 or 256) from 0x4300 | low bits (128 + those).
+    """
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 pair, low, sign, minus; mov.b32 minus, 0xBF80BF80;
+        prmt.b32 pair, $2, 0x43, 0x4140; and.b32 low, pair, 0x437F437F;
+        and.b32 sign, pair, 0x43804380; fma.rn.bf16x2 $0, sign, minus, low;
+        prmt.b32 pair, $2, 0x43, 0x4342; and.b32 low, pair, 0x437F437F;
+        and.b32 sign, pair, 0x43804380; fma.rn.bf16x2 $1, sign, minus, low; }""",
+        "=r,=r,r",
+        [x],
+        tl.bfloat16,
+        is_pure=True,
+        pack=4,
+    )
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _scaled_gemm_kernel(
     x_ptr: tl.tensor,  # [rows, depth]
@@ -90,6 +110,8 @@ def _scaled_gemm_kernel(
             a = tl.load(left + start, start + lane[None, :] < span, 0.0)
             inside = (row < rows) & (start + lane[:, None] < span)
             b = tl.load(right + start, inside, 0.0)
+        if GROUP and b.dtype == tl.bfloat16:
+            a = _int8_to_bf16(a)
         total = tl.dot(a.to(b.dtype), b, total)
 
     total *= factors
