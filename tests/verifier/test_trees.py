@@ -45,6 +45,7 @@ def step(model, sampling, settings, trees, texts, sizes, slots):
     return Verdict(*emission[2:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampling", [Sampling(), Sampling(top_p=0.8)], ids=["", "top-p"]
 )
