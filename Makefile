@@ -6,13 +6,16 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 unexport PYTHONDONTWRITEBYTECODE
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo test lint pytest
+.PHONY: demo test quick lint pytest
 
 demo: .venv/.installed
 	@$(BIN)/vllm-burst demo $(ARGS)
 
 test: .venv/.tools
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+quick: .venv/.tools
+	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'
 
 lint: .venv/.tools
 	$(BIN)/ruff check .
@@ -21,7 +24,7 @@ lint: .venv/.tools
 
 pytest: .venv/.tools
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
-		--no-loadscope-reorder $(ARGS)
+		--no-loadscope-reorder --durations 10 $(ARGS)
 
 .venv/.installed: requirements.txt pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 	@echo "Installing vLLM and vllm-burst into .venv (about 9 GB)..." >&2

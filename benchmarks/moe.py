@@ -16,7 +16,7 @@ from benchmarks.report import Report
 from benchmarks.verify import Clock
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.kernels.burst.moe import MOST_TOKENS
+from vllm.model_executor.kernels.burst.moe import MAX_TOKENS
 from vllm.model_executor.layers.burst.experts import SmallBatches, attach, shape_of
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import (
@@ -146,7 +146,7 @@ class Checkpoint:
             **fields,
         )
         places = ExpertMapManager(
-            MOST_TOKENS, shape.top, shape.experts, 0, None, parallel, "linear", False
+            MAX_TOKENS, shape.top, shape.experts, 0, None, parallel, "linear", False
         )
         quantization = ALL_QUANTIZATIONS[shape.quantization]()
         # Parameters ask for their rank, and there is no process group.
@@ -230,7 +230,7 @@ def main():
         "--tokens",
         type=int,
         nargs="+",
-        choices=range(1, MOST_TOKENS + 1),
+        choices=range(1, MAX_TOKENS + 1),
         default=[1, 2, 4, 6, 8, 16],
     )
     counts = parser.parse_args().tokens

@@ -67,8 +67,8 @@ METHODS = {"dflash2": "dflash", "embedded dspark": "dspark"}
 
 def in_fp8_blocks(config):
     """The gates, and the projections too narrow for a block, stay in bf16."""
-    narrow = [f"linear_attn.in_proj_{part}" for part in ("a", "b", "ba")]
-    kept = [*narrow, "linear_attn.conv1d", "mlp.gate", "mlp.shared_expert_gate"]
+    quantize = [f"linear_attn.in_proj_{part}" for part in ("a", "b", "ba")]
+    kept = [*quantize, "linear_attn.conv1d", "mlp.gate", "mlp.shared_expert_gate"]
     depth = config["text_config"]["num_hidden_layers"]
     layers = [f"model.language_model.layers.{index}" for index in range(depth)]
     names = [".".join(name) for name in product([*layers, "mtp.layers.0"], kept)]

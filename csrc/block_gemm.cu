@@ -61,7 +61,7 @@ static const char *run(const BlockGemm &job, Stream stream) {
   auto kernel = job.ahead == 1 ? block_gemm_kernel<TILES, GROUPS, 1>
                                : block_gemm_kernel<TILES, GROUPS, TILES == 2 ? 1 : 4 / GROUPS>;
   // Two of the largest blocks must fit side by side.
-  if (TILES == 1 && GROUPS == 2 && job.ahead == 1 && job.warps == MOST_WARPS)
+  if (TILES == 1 && GROUPS == 2 && job.ahead == 1 && job.warps == MAX_WARPS)
     kernel = block_gemm_kernel<1, 2, 1, 64>;
   return launch(kernel, job, grid, job.warps, bytes, stream);
 }

@@ -45,9 +45,9 @@ INLINE Sums<4, GROUPS> visit_all(const Experts &job, const Visit *visits, int co
   const unsigned depth = IS_DOWN ? job.width : job.hidden, chunks = depth / 64;
   const unsigned warp = threadIdx.x / 32, warps = blockDim.x / 32;
   auto *stages = reinterpret_cast<Stage<FORMAT, GROUPS> *>(scratch()) + warp * AHEAD;
-  const unsigned share = blockIdx.x * warps + warp, shares = gridDim.x * warps;
-  const unsigned first = count * chunks * share / shares;
-  const int items = count * chunks * (share + 1) / shares - first;
+  const unsigned share = blockIdx.x * warps + warp, total_warps = gridDim.x * warps;
+  const unsigned first = count * chunks * share / total_warps;
+  const int items = count * chunks * (share + 1) / total_warps - first;
 
   struct Cursor {
     const Visit *visit;
@@ -119,7 +119,7 @@ __global__ void __maxnreg__(registers(FORMAT, GROUPS)) gate_up_kernel(const Expe
   const int g = threadIdx.x % 32 / 4, gate = blockIdx.y * 4 + g % 4;
   const int octet = gate + g / 4 * (job.width / 8);
 
-  __shared__ float shares[16], factors[8][8];
+  __shared__ float topk_weights[16], factors[8][8];
   const auto note_factors = [&] {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     if (warp == 0) {
@@ -131,7 +131,7 @@ __global__ void __maxnreg__(registers(FORMAT, GROUPS)) gate_up_kernel(const Expe
     }
     if (warp == blockDim.x / 32 - 1 && lane < job.tokens) {
       const float whole = job.down.expert_factor(visit.expert);
-      shares[lane] = job.share(lane, visit.expert) * whole;
+      topk_weights[lane] = job.share(lane, visit.expert) * whole;
     }
   };
   auto sums = visit_all<FORMAT, GROUPS, false>(job, &visit, 1, octet, note_factors);
@@ -142,14 +142,14 @@ __global__ void __maxnreg__(registers(FORMAT, GROUPS)) gate_up_kernel(const Expe
     const float active = job.activate(total, partner);
     const int output = gate / 8 * 64 + gate % 8 + 8 * j;
     job.gated[(visit.route * job.tokens + token) * job.width + output] =
-        to_bf16(active * shares[token]);
+        to_bf16(active * topk_weights[token]);
   });
 }
 
 // A cluster has 64 outputs of every expert, so its sums are the result.
 template <Format FORMAT, int GROUPS>
 __global__ void __launch_bounds__(512) down_kernel(const Experts job) {
-  __shared__ Visit visits[MOST_ROUTES];
+  __shared__ Visit visits[MAX_ROUTES];
   const int count = list_visits(job, visits);
   const int g = threadIdx.x % 32 / 4, octet = blockIdx.y * 8 + g;
   visit_all<FORMAT, GROUPS, true>(job, visits, count, octet, [] { await_inputs(); })
@@ -164,7 +164,7 @@ static const char *run(const Experts &job, Stream stream) {
   constexpr size_t BYTES = sizeof(Stage<FORMAT, GROUPS>);
   static_assert(AHEAD * BYTES >= Sums<4, GROUPS>::BYTES_A_WARP);
   // Blocks start wherever there is room first. Two large ones must not fit side by side.
-  static_assert(MOST_WARPS * AHEAD * BYTES > 114 << 10);
+  static_assert(MAX_WARPS * AHEAD * BYTES > 114 << 10);
   const Projection &first = job.gate_up, &second = job.down;
   const dim3 grid(first.splits, job.width / 32, job.tokens * job.top);
   if (auto error = launch(gate_up_kernel<FORMAT, GROUPS>, job, grid, first.warps,

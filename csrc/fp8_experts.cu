@@ -31,8 +31,8 @@ __global__ void __maxnreg__(GROUPS == 1 ? 48 : 64) fp8_gate_up_kernel(const Expe
   };
   int block = threadIdx.x / 32;
   fetch_weights(block);
-  __shared__ float shares[16];
-  if (threadIdx.x < job.tokens) shares[threadIdx.x] = job.share(threadIdx.x, visit.expert);
+  __shared__ float topk_weights[16];
+  if (threadIdx.x < job.tokens) topk_weights[threadIdx.x] = job.share(threadIdx.x, visit.expert);
 
   Sums<1, GROUPS> sums;
   ROLLED for (; block < blocks; fetch_weights(block += warps)) {
@@ -46,7 +46,7 @@ __global__ void __maxnreg__(GROUPS == 1 ? 48 : 64) fp8_gate_up_kernel(const Expe
     const float partner = __shfl_down_sync(~0u, total, 16);
     if (g < 4 && visit.tokens >> token & 1)
       job.gated[(visit.route * job.tokens + token) * job.width + gate + 4 * j] =
-          to_bf16(job.activate(total, partner) * shares[token]);
+          to_bf16(job.activate(total, partner) * topk_weights[token]);
   });
 }
 
@@ -54,7 +54,7 @@ __global__ void __maxnreg__(GROUPS == 1 ? 48 : 64) fp8_gate_up_kernel(const Expe
 // block of depth of one visit. Its rows are in no L1 cache, so they too are fetched ahead.
 template <int GROUPS, int AHEAD = 4 - GROUPS>
 __global__ void __launch_bounds__(512) fp8_down_kernel(const Experts job) {
-  __shared__ Visit visits[MOST_ROUTES];
+  __shared__ Visit visits[MAX_ROUTES];
   const unsigned blocks = job.width / 128, items = list_visits(job, visits) * blocks;
   const unsigned g = threadIdx.x % 32 / 4, output = blockIdx.y * 16 + g;
   const unsigned warps = blockDim.x / 32, step = gridDim.x * warps;

@@ -5,7 +5,7 @@
 
 #include "tiles.cuh"
 
-constexpr int MOST_ROUTES = 256;
+constexpr int MAX_ROUTES = 256;
 
 enum Format { MXFP4, NVFP4, MXFP4_FOR_FP8, FP8_BLOCKS };
 
@@ -38,7 +38,7 @@ struct Projection {
 struct Experts {
   const uint16_t *x;    // [tokens, hidden]
   const int *ids;       // [tokens, top], each `id_words` long
-  const float *shares;  // [tokens, top] the router's top-k weights
+  const float *topk_weights;  // [tokens, top] the router's top-k weights
   uint16_t *gated;      // scratch [routes, tokens, width], times the router's weights
   uint16_t *out;        // [tokens, hidden]
   Projection gate_up, down;
@@ -56,7 +56,7 @@ struct Experts {
       matches |= (expert(token * top + choice) == of_expert) << choice;
     float total = 0;
     for (; matches; matches &= matches - 1)
-      total += shares[token * top + __ffs(matches) - 1];
+      total += topk_weights[token * top + __ffs(matches) - 1];
     return total;
   }
 
@@ -87,7 +87,7 @@ INLINE Visit visit_of(const Experts &job, int route) {
 // Whole blocks call this. It fills `visits`, in shared memory, and returns their count.
 // The routing is final for the second kernel: the first awaited it before letting it start.
 INLINE int list_visits(const Experts &job, Visit *visits) {
-  __shared__ int count, chosen[MOST_ROUTES];
+  __shared__ int count, chosen[MAX_ROUTES];
   const int routes = job.tokens * job.top, lane = threadIdx.x % 32;
   ROLLED for (int route = threadIdx.x; route < routes; route += blockDim.x)
     chosen[route] = job.expert(route);

@@ -8,7 +8,7 @@
 // These kernels are so brief that fetching their code takes a good part of them.
 #define ROLLED _Pragma("unroll 1")
 
-constexpr int MOST_WARPS = 16, MOST_SPLITS = 8;
+constexpr int MAX_WARPS = 16, MAX_SPLITS = 8;
 // Widened weights are this many times too small, which leaves room for their scales.
 constexpr float SHORTFALL = 0x1p32f;
 
@@ -75,7 +75,7 @@ template <int TILES, int GROUPS> struct Sums {
     __syncthreads();
     ROLLED for (int n = warp; n < COUNT; n += warps) {
       float total = 0;
-      UNROLLED for (int other = 0; other < MOST_WARPS; other++)
+      UNROLLED for (int other = 0; other < MAX_WARPS; other++)
         if (other < warps) total += own[(other * COUNT + n) * 32];
       if (gridDim.x == 1) finish(n, total);
       else own[n * 32] = total;
@@ -84,7 +84,7 @@ template <int TILES, int GROUPS> struct Sums {
     sync_cluster();
     ROLLED for (int n = blockIdx.x * warps + warp; n < COUNT; n += gridDim.x * warps) {
       float total = 0;
-      UNROLLED for (unsigned block = 0; block < MOST_SPLITS; block++)
+      UNROLLED for (unsigned block = 0; block < MAX_SPLITS; block++)
         if (block < gridDim.x) total += scratch_of(block)[n * 32 + lane];
       finish(n, total);
     }

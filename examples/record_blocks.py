@@ -17,7 +17,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3Model
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, rotate_half
 
-BLOCK, CANDIDATES = 8, 32
+BLOCK, MAX_CANDIDATES = 8, 32
 COMMON_TOKENS = 10240  # candidates come from these, and from the text's own prompt
 ANCHORS = 32  # in one pass
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -91,7 +91,7 @@ def record(draft, target, common, prompt, reply):
     for anchors in torch.arange(len(prompt), len(tokens) - 1).split(ANCHORS):
         places = anchors[:, None] + torch.arange(BLOCK)
         hidden = draft(tokens, anchors, contexts)
-        logits, rows = (hidden @ head.T).topk(CANDIDATES)
+        logits, rows = (hidden @ head.T).topk(MAX_CANDIDATES)
         yield dict(
             text=padded[places],
             hidden=hidden,

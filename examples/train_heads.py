@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from record_blocks import CANDIDATES, DEVICE, DTYPE
+from record_blocks import DEVICE, DTYPE, MAX_CANDIDATES
 from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 RANK, WIDTH, DROPOUT, BATCH, HELD_OUT_EVERY = 32, 384, 0.2, 1024, 10
 TARGET_TEMPERATURE, OFF_PATH = 0.25, 0.2
 SHRINK = 0.7  # of the links, after training. Held-out replies prefer it to 1.
-SHORTLISTS = {"dflash2": 16, "dspark": CANDIDATES}
+SHORTLISTS = {"dflash2": 16, "dspark": MAX_CANDIDATES}
 TAPS, GROUP = 2, 64
 
 
@@ -62,9 +62,9 @@ class Head(nn.Module):
         rows = self.previous(blocks["text"][:, :-1].clamp(min=0))
         query = rows * self.projection(hidden) if self.method == "dflash2" else rows
         following = self.following(blocks["candidates"][..., :size])
-        links = (following * query[:, :, None]).sum(3)
+        bigram = (following * query[:, :, None]).sum(3)
         confidence = self.confidence(torch.cat([hidden, rows.detach()], 2))
-        return blocks["logits"][..., :size] + links, confidence[..., 0]
+        return blocks["logits"][..., :size] + bigram, confidence[..., 0]
 
 
 def token_features(target):

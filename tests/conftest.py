@@ -33,11 +33,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# `make quick` runs these engines too, so that it takes the default step end to end.
+QUICK = "test_graphs.py", "test_tiny_target.py"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The slow files come first, so that both workers end together."""
     ranks = {"users": 0, "engine": 1, "commands": 2, "verifier": 3}
+    for item in items:  # These folders start engines.
+        if item.path.parent.name in ("users", "engine") and item.path.name not in QUICK:
+            item.add_marker("slow")
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
 
 

@@ -73,7 +73,7 @@ def test_it_drafts_as_the_trainers_do(target, tmp_path, name):
     chosen = replay._choose(drafter, hidden, right[:, 0]).tolist()
     for anchor, own, drafts in zip(anchors, hidden, chosen, strict=True):
         assert oracle.draft_scores(text, anchor, drafts).argmax(1).tolist() == drafts
-        if wiring.draft.links is None:
+        if wiring.draft.bigram is None:
             expected = oracle.draft_scores(text, anchor, drafts)[:, drafter.head_tokens]
             assert relative_error(drafter.logits(own), expected) < 1e-4
 

@@ -59,7 +59,7 @@ def test_small_batches_keep_their_activations_precision(pair):
     target = quantize(pair[0], fp8_block)
     options = EXACT | dict(small_batch_linear=True, linear_crossover=64)
     spec = dflash(pair[1], speculator_options=options)
-    assert error_of(Oracle(*pair), target, spec) < 0.03  # 0.06 with the base's kernel.
+    assert error_of(Oracle(*pair), target, spec) < 0.03  # 0.06 with vLLM's kernel.
 
 
 def test_a_draft_quantized_as_it_loads(pair):
@@ -93,7 +93,7 @@ def test_a_markov_table_is_read_whatever_its_input_scale(
     options = dict(dtype="bfloat16", skip_tokenizer_init=True)
     with engine(target, spec, OUR_DSPARK, **options) as llm:
         [model] = llm.collective_rpc(lambda worker: worker.get_draft_model())
-        table = model.compute_links(model.model.norm.weight[None]).following
+        table = model.compute_bigram(model.model.norm.weight[None]).following
     assert relative_error(table, expected) < 0.01
 
 

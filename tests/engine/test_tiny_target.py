@@ -1,4 +1,4 @@
-"""A tiny random Qwen3 gives transformers' tokens under each of the base's options."""
+"""A tiny random Qwen3 gives transformers' tokens under each of vLLM's options."""
 
 import inspect
 
@@ -75,6 +75,7 @@ def test_without_a_draft_nothing_is_ours(target, caplog):
     assert "Initializing" in caplog.text and "vllm-burst is" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 def test_pipeline_parallel(target, draft, monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")

@@ -16,6 +16,7 @@ from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
 from tests.kernels.test_lookup import lookup_inputs
 from tests.kernels.test_next_pass import pass_inputs
+from tests.kernels.test_select_path import path_inputs_of
 from tests.kernels.test_tree import (
     allot_inputs,
     empty_emission,
@@ -24,8 +25,7 @@ from tests.kernels.test_tree import (
     plan_inputs,
 )
 from tests.kernels.test_tree_attention import attention_inputs
-from tests.kernels.test_walk import walk_inputs
-from vllm.model_executor.drafters.links import LinkKind
+from vllm.model_executor.drafters.bigram import BigramKind
 from vllm.model_executor.kernels.burst import activations, overlap
 from vllm.model_executor.kernels.burst.activations import FP8, Scaled
 from vllm.model_executor.kernels.burst.block_conv import block_conv_triton
@@ -44,6 +44,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.drafting.recent_context import (
     Bound,
     drop_pages_triton,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path.kernel import select_path
 from vllm.v1.worker.gpu.spec_decode.burst.planning.allot import allot_triton
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import grow_trees_triton
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.kernels import look_up
@@ -52,18 +53,17 @@ from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import (
     assign_positions_triton,
     find_accepted_paths_triton,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule
+from vllm.v1.worker.gpu.spec_decode.burst.verify import VerifyConfig
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
-from vllm.v1.worker.gpu.spec_decode.burst.walk.kernel import walk
 
 CPU, VOCAB = torch.device("cpu"), 151_936
 # sm_80 is held to the limit of sm_86, which runs the same kernels.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
-WALKS = [
-    (LinkKind.SELECTOR, 16, True),
-    (LinkKind.VANILLA, 512, False),
-    (LinkKind.GATED, 100, False),
-    (LinkKind.RNN, 512, False),
+PATHS = [
+    (BigramKind.SELECTOR, 16, True),
+    (BigramKind.VANILLA, 512, False),
+    (BigramKind.GATED, 100, False),
+    (BigramKind.RNN, 512, False),
 ]
 
 
@@ -102,17 +102,17 @@ def compile_ampere_kernels():
     """These cards have no FP8, so drafts are in int8 and caches in 16 bits."""
     cache, zero = ProposalCache(1, 7, False, CPU), torch.zeros(1, dtype=torch.int64)
     for sampled_drafts in (False, True):
-        launch.warm_up(Rule(7), VOCAB, torch.bfloat16, sampled_drafts, CPU)
+        launch.warm_up(VerifyConfig(7), VOCAB, torch.bfloat16, sampled_drafts, CPU)
     x = torch.zeros(128, 1024, dtype=torch.bfloat16)
     launch.sample_drafts(x[:7], zero, zero, *cache.draws)
-    inputs = walk_inputs(LinkKind.SELECTOR, 1, 7, 16, 256, x.dtype, True, CPU)
-    walk(*inputs[:3], cache.draws, inputs[3])
+    inputs = path_inputs_of(BigramKind.SELECTOR, 1, 7, 16, 256, x.dtype, True, CPU)
+    select_path(*inputs[:3], cache.draws, inputs[3])
     block_conv_triton(x, x[:2], x[:, :128], 8)
     heads, weight = x.view(1, 128, 8, 128), x[:1, :128]
     norm_rope_triton(heads, weight[0], weight, weight, zero, 2, 1e-6, True)
     cache_write_triton(*write_inputs(2, 0, 128, x.dtype, x.dtype, CPU), 1.0, None)
     activations.add_norm_triton(x[None], x, x[0], 1e-6, x.dtype)
-    activations.narrow_triton(x, x.dtype, True)
+    activations.quantize_triton(x, x.dtype, True)
     for rows in (1, 64, 128):
         compile_int8_gemm(rows, 128, gated=rows == 64)
         found = head.candidates(x[:rows], Sketch.of(x), x, 1)
@@ -133,7 +133,7 @@ def compile_int8_gemms_of_many_rows():
 
 
 def compile_kernels():
-    plain, unusual = Rule(7), Rule(15, True, True, torch.ones(15))
+    plain, unusual = VerifyConfig(7), VerifyConfig(15, True, True, torch.ones(15))
     for rule, sampled_drafts in product((plain, unusual), (False, True)):
         launch.warm_up(rule, VOCAB, torch.bfloat16, sampled_drafts, CPU)
     cache, zero = ProposalCache(1, 7, False, CPU), torch.zeros(1, dtype=torch.int64)
@@ -142,10 +142,10 @@ def compile_kernels():
     launch.sample_drafts(logits[:1], zero, zero, *cache.draws, zero[0])
     names = torch.zeros(7, 128, dtype=torch.int64)
     launch.sample_drafts(names.float(), zero, zero, *cache.draws, None, names)
-    for kind, size, fp64 in WALKS:
-        inputs = walk_inputs(kind, 1, 7, size, 256, torch.bfloat16, kind % 2, CPU)
+    for kind, size, fp64 in PATHS:
+        inputs = path_inputs_of(kind, 1, 7, size, 256, torch.bfloat16, kind % 2, CPU)
         for draws in (None, cache.draws._replace(fp64=fp64)):
-            walk(*inputs[:3], draws, inputs[3])
+            select_path(*inputs[:3], draws, inputs[3])
     rows = torch.zeros(8, 5120, dtype=torch.bfloat16)
     block_conv_triton(rows, rows[:2], rows[:, :640], 8)
     lay_out_triton(*make_inputs([(3, 8, 1)], 8, device=CPU))
@@ -157,7 +157,7 @@ def compile_kernels():
 def compile_draft_kernels():
     x = torch.zeros(128, 1024, dtype=torch.bfloat16)
     activations.add_norm_triton(x[None], x, x[0], 1e-6, FP8)
-    inputs = activations.narrow_triton(x, FP8, False)
+    inputs = activations.quantize_triton(x, FP8, False)
     for rows in (1, 64, 128):
         some = Scaled(inputs.values[:rows], inputs.scales)
         scaled_gemm_triton(some, inputs, None, x.dtype, rows == 1, rows > 1)

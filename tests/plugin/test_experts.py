@@ -36,7 +36,7 @@ def small(quantization):
 
 @pytest.fixture
 def watch(monkeypatch):
-    """Returns the token counts that the base's kernel is given from then on."""
+    """Returns the token counts that vLLM's kernel is given from then on."""
 
     def start(checkpoint):
         counts, real = [], FusedMoEKernel.apply
@@ -220,9 +220,9 @@ def test_what_the_hook_assumes_of_the_base():
 def test_padding_is_skipped_as_in_the_base(quantization):
     checkpoint = small(quantization)
     attach(layer := checkpoint.layer())
-    x, shares, ids = checkpoint.batch(5)
+    x, topk_weights, ids = checkpoint.batch(5)
     ids[1, 0], ids[4], x[4] = -1, -1, torch.nan
     with override_forward_context(ForwardContext({}, {}, {})):
-        theirs = layer.quant_method.apply.base(layer, x, shares, ids, None, None)
-    ours = layer.forward_modular(x, shares, ids)
+        theirs = layer.quant_method.apply.base(layer, x, topk_weights, ids, None, None)
+    ours = layer.forward_modular(x, topk_weights, ids)
     assert relative_error(ours[:4], theirs[:4]) < experts.TOLERANCE_IN_FP8

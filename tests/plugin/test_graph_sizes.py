@@ -1,4 +1,4 @@
-"""The CUDA graphs that steps with trees get, from the base's own sizes and dispatch."""
+"""The CUDA graphs that steps with trees get, from vLLM's own sizes and dispatch."""
 
 from types import SimpleNamespace
 from unittest.mock import Mock

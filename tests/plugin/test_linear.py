@@ -1,4 +1,4 @@
-"""Our kernel for linear layers in FP8 blocks, inside the base's own layers."""
+"""Our kernel for linear layers in FP8 blocks, inside vLLM's own layers."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tests.support.engines import configure
 from vllm.model_executor.layers.burst import linear, measured
 from vllm.platforms.portable import linear as _portable_kernels  # noqa: F401
 
-# bf16's rounding, and that of the base's FP8 activations.
+# bf16's rounding, and that of vLLM's FP8 activations.
 OURS, BASE = pytest.approx(0.002, abs=0.002), pytest.approx(0.035, abs=0.025)
 
 

@@ -25,8 +25,9 @@ OFFLOADING = dict(kv_offloading_size=1)
 
 @pytest.fixture
 def plan_for(target, draft, monkeypatch):
-    def plan_for(options=None, spec=None, on_gpu=True, has_fp8=True, **flags):
-        card = dict(is_cuda=lambda: on_gpu, supports_fp8=lambda: has_fp8)
+    def plan_for(options=None, spec=None, on_gpu=True, sm=90, **flags):
+        card = dict(is_cuda=lambda: on_gpu, supports_fp8=lambda: sm >= 89)
+        card["has_device_capability"] = lambda wanted: sm >= wanted
         platform = Mock(wraps=resolve.current_platform, **card)
         monkeypatch.setattr(resolve, "current_platform", platform)
         spec = {"speculator_options": options} | (spec or {})
@@ -85,15 +86,16 @@ def test_stocks_own_tuning_keeps_chains(plan_for, tuning):
 
 
 def test_the_drafts_format_follows_the_card(plan_for):
-    cards = {}, {"has_fp8": False}, {"on_gpu": False}
+    cards = {}, {"sm": 80}, {"sm": 75}, {"on_gpu": False}
     found = [plan_for(**card).options for card in cards]
     assert [(each.draft_weights, each.draft_head) for each in found] == [
         ("fp8", "shortlist"),
         ("int8", "shortlist"),
+        ("original", "shortlist"),
         ("original", "full"),
     ]
     with pytest.raises(ValueError, match="This GPU has no FP8"):
-        plan_for({"draft_weights": "fp8"}, has_fp8=False)
+        plan_for({"draft_weights": "fp8"}, sm=80)
 
 
 def test_the_trained_block_limits_the_depth_and_not_the_budget(target, draft):

@@ -1,4 +1,4 @@
-"""Fails if the base moves something that we use, or override, beyond its public API."""
+"""Fails if vLLM moves something that we use, or override, beyond its public API."""
 
 import inspect
 

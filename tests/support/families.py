@@ -157,7 +157,7 @@ class MiMo(Family):
         return hf.MiMoV2FlashForCausalLM(config)
 
     def served_folder(self):
-        """The base reads Xiaomi's spelling of the config."""
+        """vLLM reads Xiaomi's spelling of the config."""
         xiaomi = dict(
             hybrid_layer_pattern=[0, 1, 1, 0],
             moe_layer_freq=[0, 1, 1, 1],

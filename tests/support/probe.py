@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from vllm.model_executor.drafters.links import Shortlist
+from vllm.model_executor.drafters.bigram import Shortlist
 
 
 class Drafted(NamedTuple):
@@ -92,7 +92,7 @@ class Probe:
         return self.candidates
 
     def update_draft(self, file, by_layer):
-        """As the base's weight transfer does it, or else straight."""
+        """As vLLM's weight transfer does it, or else straight."""
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.model_loader import reload
 

@@ -6,11 +6,11 @@ import torch
 
 from tests.support import DEVICE
 from vllm.v1.worker.gpu.spec_decode.burst.verify import (
-    CANDIDATES,
+    MAX_CANDIDATES,
     Batch,
-    Kinds,
+    BatchKinds,
     Proposals,
-    Settings,
+    SamplingTensors,
 )
 
 
@@ -55,9 +55,11 @@ def settings_of(samplings, seeds):
     dtypes = torch.float32, torch.int32, torch.float32, torch.float32
     columns = (
         tensor([getattr(s, name) for s in samplings], dtype).expand(len(seeds))
-        for name, dtype in zip(Settings._fields, dtypes, strict=False)
+        for name, dtype in zip(SamplingTensors._fields, dtypes, strict=False)
     )
-    return Settings(*(c.contiguous() for c in columns), tensor(seeds, torch.int64))
+    return SamplingTensors(
+        *(c.contiguous() for c in columns), tensor(seeds, torch.int64)
+    )
 
 
 def kinds_of(samplings, vocab):
@@ -66,10 +68,10 @@ def kinds_of(samplings, vocab):
         for s in samplings
         if s.temperature
     ]
-    return Kinds(len(filters) < len(samplings), not all(filters), any(filters))
+    return BatchKinds(len(filters) < len(samplings), not all(filters), any(filters))
 
 
-def empty_proposals(slots, depth, width=CANDIDATES):
+def empty_proposals(slots, depth, width=MAX_CANDIDATES):
     probs = torch.full((slots, depth, width), torch.nan, device=DEVICE)
     return Proposals(torch.full_like(probs, -7, dtype=torch.int32), probs)
 

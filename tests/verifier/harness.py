@@ -10,19 +10,24 @@ from tests.verifier.cases import (
     random_seeds,
     settings_of,
 )
-from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
+from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path import (
+    Anchors,
+    DraftSampling,
+    SelectedPath,
+    select_path,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.verify import (
-    CANDIDATES,
-    Rule,
+    MAX_CANDIDATES,
+    VerifyConfig,
     sample_drafts,
     verify,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors, Draws, Path, walk
 
 VOCAB, LENGTH, DRAFTS = 4, 4, 2
 TRIALS = 60_000
 # A proposal has one unused place, and not 60, which would take most of the CPU's time.
-WIDTH = CANDIDATES if DEVICE.type == "cuda" else VOCAB + 1
+WIDTH = MAX_CANDIDATES if DEVICE.type == "cuda" else VOCAB + 1
 
 
 class TableModel:
@@ -61,14 +66,14 @@ class TableModel:
         proposals = None
         if method != "greedy drafts":
             proposals = empty_proposals(trials, DRAFTS, WIDTH)
-        rule = Rule(DRAFTS, block=method == "block", fp64=fp64)
+        rule = VerifyConfig(DRAFTS, block=method == "block", fp64=fp64)
         text, output, size = (torch.zeros_like(slots) for _ in range(3))
         steps = []
         while len(active := slots[size < LENGTH]):
             guess, anchors = self.draft[text[active]], size[active] + 11
             drafts = guess.argmax(-1)
             if proposals is not None:
-                draws = Draws(settings, proposals, fp64)
+                draws = DraftSampling(settings, proposals, fp64)
                 drafts = self.sample(guess, text[active], active, anchors, draws)
             if tamper:
                 tamper(proposals)
@@ -110,10 +115,12 @@ class WalkingModel(TableModel):
 
     def sample(self, guess, texts, slots, anchors, draws):
         logits, rows = guess.flatten(0, 1).topk(VOCAB - 1)
-        links = Links(LinkKind.VANILLA, self.target[:VOCAB], self.target[-VOCAB:] / 2)
-        out = Path(rows.new_empty(len(slots), DRAFTS), torch.empty_like(logits))
+        bigram = BigramHead(
+            BigramKind.VANILLA, self.target[:VOCAB], self.target[-VOCAB:] / 2
+        )
+        out = SelectedPath(rows.new_empty(len(slots), DRAFTS), torch.empty_like(logits))
         start = Anchors(texts % (VOCAB + 1) - 1, anchors, slots)
-        walk(Shortlist(rows, logits), links, start, draws, out)
+        select_path(Shortlist(rows, logits), bigram, start, draws, out)
         return out.tokens
 
 

@@ -18,7 +18,7 @@ from tests.verifier.cases import (
 from tests.verifier.harness import SteppingModel, TableModel, WalkingModel, p_value
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.burst import verify as verifier
-from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule, noise, reference
+from vllm.v1.worker.gpu.spec_decode.burst.verify import VerifyConfig, noise, reference
 
 METHODS = ["greedy drafts", "standard", "block"]
 PLAUSIBLE, IMPOSSIBLE = 1e-4, 1e-12
@@ -121,7 +121,7 @@ def one_step(logits, guess, samplings, seeds, method, fp64=False):
         full_batch(drafts.view(count, depth), anchors),
         settings,
         proposals,
-        Rule(depth, block=method == "block", fp64=fp64),
+        VerifyConfig(depth, block=method == "block", fp64=fp64),
         kinds_of(samplings, vocab),
     )
 

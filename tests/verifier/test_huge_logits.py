@@ -14,7 +14,7 @@ from tests.verifier.cases import (
     settings_of,
 )
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
-from vllm.v1.worker.gpu.spec_decode.burst.verify import Rule, reference
+from vllm.v1.worker.gpu.spec_decode.burst.verify import VerifyConfig, reference
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
 
 # A row has two chunks, and more tokens than the shortlist holds.
@@ -59,7 +59,7 @@ def step(path, logits, guess, method):
         drafts = path.sample_drafts(guess, slots, slots, settings, proposals, False)
     batch, rule = (
         full_batch(drafts.view(COUNT, depth), slots),
-        Rule(depth, method == "block"),
+        VerifyConfig(depth, method == "block"),
     )
     kinds = kinds_of(SAMPLINGS, VOCAB)
     verdict = path.verify(
@@ -108,7 +108,7 @@ def test_a_residual_that_rounds_to_nothing_gives_no_masked_token(path, block):
     proposals.probs.zero_()[0, 0, :2] = torch.tensor([1e-8, 1])
     draft = torch.tensor([[MASKED]], device=DEVICE)
     batch, settings = full_batch(draft, draft[0]), settings_of([Sampling()], [0])
-    kinds, rule = kinds_of([Sampling()], 64), Rule(1, block)
+    kinds, rule = kinds_of([Sampling()], 64), VerifyConfig(1, block)
     verdict = path.verify(logits, batch, settings, proposals, rule, kinds)
     assert verdict.tokens.tolist() == [[SECOND, -1]]
 

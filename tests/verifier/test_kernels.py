@@ -18,7 +18,7 @@ from tests.verifier.cases import (
     settings_of,
     tensor,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.verify import Batch, Rule, reference
+from vllm.v1.worker.gpu.spec_decode.burst.verify import Batch, VerifyConfig, reference
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
 
 EVERY_KIND = list(SAMPLINGS.values())
@@ -57,7 +57,7 @@ def prepare(logits, samplings, method, **rule):
     count, width, vocab = logits.shape
     seeds = random_seeds(count, 0)
     anchors = torch.arange(count, device=DEVICE) * 37 + 5
-    rule = Rule(width - 1, block=method == "block", **rule)
+    rule = VerifyConfig(width - 1, block=method == "block", **rule)
     drafts, proposals = draft(logits, samplings, seeds, anchors, method, rule.fp64)
     return (
         logits.flatten(0, 1),
@@ -176,7 +176,7 @@ def test_ragged_batches(described, method, vocab, seed):
         batch,
         settings_of(samplings, seeds),
         proposals,
-        Rule(3, block=method == "block"),
+        VerifyConfig(3, block=method == "block"),
         kinds_of(samplings, vocab),
     )
     max_emitted = {
@@ -235,7 +235,9 @@ def test_rows_with_no_drafts_as_a_tree_has_them():
     starts = torch.arange(2 * count + 1, dtype=torch.int32, device=DEVICE)
     batch = Batch(starts, rows // 2, rows.int(), rows % 3, rows.flip(0))
     settings = settings_of(EVERY_KIND, random_seeds(count, 0))
-    verdict = both(logits, batch, settings, None, Rule(1), kinds_of(EVERY_KIND, 300))
+    verdict = both(
+        logits, batch, settings, None, VerifyConfig(1), kinds_of(EVERY_KIND, 300)
+    )
     assert (verdict.tokens[:, 0] >= 0).all() and (verdict.num_sampled == 1).all()
 
 

@@ -10,7 +10,12 @@ from tests.verifier.harness import DRAFTS, LENGTH, VOCAB, TableModel, extend, p_
 from vllm.v1.spec_decode.burst.messages import NUM_BINS
 from vllm.v1.worker.gpu.spec_decode.burst.planning import grow
 from vllm.v1.worker.gpu.spec_decode.burst.tree import paths
-from vllm.v1.worker.gpu.spec_decode.burst.verify import Batch, Rule, Verdict, verify
+from vllm.v1.worker.gpu.spec_decode.burst.verify import (
+    Batch,
+    Verdict,
+    VerifyConfig,
+    verify,
+)
 
 NODES, TRIALS = 6, 2500
 
@@ -38,7 +43,7 @@ def step(model, sampling, settings, trees, texts, sizes, slots):
     paths.assign_positions(rows, is_chain, trees)
     alone = Batch(starts, slots.repeat_interleave(NODES), ids, positions)
     scores, kinds = model.target[seen.flatten()], kinds_of([sampling], VOCAB)
-    drawn = verify(scores, alone, settings, None, Rule(1), kinds).tokens[:, 0]
+    drawn = verify(scores, alone, settings, None, VerifyConfig(1), kinds).tokens[:, 0]
     emission = paths.Emission(slots, 0 * sizes, seen, slots.clone(), slots.clone())
     found = paths.Paths(trees.depths.clone(), slots.int())
     paths.find_accepted_paths(rows, drawn, trees, found, stats.lookup_masks, emission)

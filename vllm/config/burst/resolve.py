@@ -185,7 +185,8 @@ def _choose_draft_formats(options: Options) -> Options:
     if on_gpu and weights in ("auto", "fp8") and not current_platform.supports_fp8():
         if weights == "fp8":
             raise ValueError('This GPU has no FP8. Set draft_weights to "int8".')
-        weights = "int8"
+        # Before Ampere, Triton multiplies int8 weights without tensor cores.
+        weights = "int8" if current_platform.has_device_capability(80) else "original"
     if weights == "auto":
         weights = "fp8" if on_gpu else "original"
     if head == "auto":

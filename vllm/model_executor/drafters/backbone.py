@@ -9,13 +9,13 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.layers import BlockAttention, BlockLayer, normed
-from vllm.model_executor.drafters.narrow import (
-    NarrowLinearMethod,
+from vllm.model_executor.drafters.quantize_8bit import (
+    Linear8BitMethod,
     input_dtype,
-    narrow_layers,
     project,
+    quantize_layers,
 )
-from vllm.model_executor.kernels.burst.activations import Scaled, narrow
+from vllm.model_executor.kernels.burst.activations import Scaled, quantize
 from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
@@ -94,9 +94,9 @@ class Backbone(nn.Module):
         """
         names = ["k_norm.weight"]
         methods = {type(each.qkv_proj.quant_method) for each in self.attentions}
-        if methods in ({UnquantizedLinearMethod}, {NarrowLinearMethod}):
+        if methods in ({UnquantizedLinearMethod}, {Linear8BitMethod}):
             names += ["qkv_proj.weight"]
-            names += ["qkv_proj.weight_scale"] if NarrowLinearMethod in methods else []
+            names += ["qkv_proj.weight_scale"] if Linear8BitMethod in methods else []
             names += ["qkv_proj.bias"] if self.draft.attention_bias else []
         for name in names:
             parts = [attention.get_parameter(name) for attention in self.attentions]
@@ -105,8 +105,8 @@ class Backbone(nn.Module):
             for part, place in zip(parts, self.stacks[name], strict=True):
                 part.data = place.copy_(part.data)
 
-    def narrow_weights(self, dtype: torch.dtype) -> int:
-        count = narrow_layers(self, PROJECTIONS, dtype)
+    def quantize_weights(self, dtype: torch.dtype) -> int:
+        count = quantize_layers(self, PROJECTIONS, dtype)
         self.process_weights_after_loading()
         return count
 
@@ -126,7 +126,7 @@ class Backbone(nn.Module):
     ) -> None:
         attentions = self.attentions
         first, k_norms = attentions[0], self.stacks["k_norm.weight"]
-        x = narrow(features.to(self.dtype), input_dtype(self.fc))
+        x = quantize(features.to(self.dtype), input_dtype(self.fc))
         projected = self._project(project(self.fc, x, may_split=True))
         if slots and all(attention.fuses_write for attention in attentions):
             layers = list(map(BlockAttention.destination, attentions, slots))
@@ -168,7 +168,7 @@ class Backbone(nn.Module):
             update = torch.where(masked, self.mask_embedding, update)
         if self.embedding_scale != 1:
             update = update * self.embedding_scale
-        update, stream = update[None], None
+        update, residual = update[None], None
         for layer in self.layers:
-            update, stream = layer(update, stream, positions)
-        return normed(update, stream, self.norm, update.dtype)[0].values
+            update, residual = layer(update, residual, positions)
+        return normed(update, residual, self.norm, update.dtype)[0].values

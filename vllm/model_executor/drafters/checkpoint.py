@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from vllm.config import ModelConfig
+from vllm.model_executor.drafters.bigram import BigramKind
 from vllm.model_executor.drafters.description import DraftDescription
-from vllm.model_executor.drafters.links import LinkKind
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.model_loader.weight_utils import (
     filter_files_not_needed_for_inference,
@@ -33,7 +33,7 @@ UNUSED = re.compile(r"^(t2d|mask_embedding|verifier_.*)$|rotary_emb\.")
 QUANTIZABLE = re.compile(
     r"(fc|lm_head|layers\..*(_proj|_projection|\.attn)|markov_head\.markov_w2)\.\w+"
 )
-NARROW = ("F8_E4M3", "U8", "I8")
+BYTE_DTYPES = ("F8_E4M3", "U8", "I8")
 SCALE = re.compile(r"\.(?!input)\w*scale\w*$")
 PACKED_WEIGHT = re.compile(r"\.(weight_packed|qweight)$")
 
@@ -95,10 +95,10 @@ def _head_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:
 
     if draft.confidence_inputs:
         linear("confidence_head.proj", 1, draft.confidence_inputs)
-    if draft.links is None:
+    if draft.bigram is None:
         return shapes
-    kind, rank = draft.links.kind, draft.links.rank
-    if kind == LinkKind.SELECTOR:
+    kind, rank = draft.bigram.kind, draft.bigram.rank
+    if kind == BigramKind.SELECTOR:
         return {
             "candidate_selector.predecessor_codebook": (draft.vocab_size, rank),
             "candidate_selector.successor_codebook": (draft.vocab_size, rank),
@@ -106,9 +106,9 @@ def _head_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:
         }
     shapes["markov_head.markov_w1.weight"] = (draft.vocab_size, rank)
     shapes["markov_head.markov_w2.weight"] = (draft.head_vocab_size, rank)
-    if kind == LinkKind.GATED:
+    if kind == BigramKind.GATED:
         linear("markov_head.gate_proj", rank, hidden + rank)
-    if kind == LinkKind.RNN:
+    if kind == BigramKind.RNN:
         linear("markov_head.joint_proj", 3 * rank, 2 * rank + hidden)
     return shapes
 
@@ -204,7 +204,7 @@ def check_folder(folder: Path, draft: DraftDescription) -> None:
         return
     if not (files := safetensors_files(folder)):
         return _check_pickles(folder)
-    outlines, narrow = [], []
+    outlines, in_bytes = [], []
     for path in files:
         try:
             with safe_open(path, "pt") as file:
@@ -212,7 +212,9 @@ def check_folder(folder: Path, draft: DraftDescription) -> None:
                     name: file.get_slice(name).get_shape()
                     for name in file.offset_keys()
                 }
-                narrow += [n for n in shapes if file.get_slice(n).get_dtype() in NARROW]
+                in_bytes += [
+                    n for n in shapes if file.get_slice(n).get_dtype() in BYTE_DTYPES
+                ]
                 if draft.reduces_vocabulary and "d2t" in shapes:
                     check_offsets(file.get_tensor("d2t"), draft)
         except FileNotFoundError as error:
@@ -224,13 +226,13 @@ def check_folder(folder: Path, draft: DraftDescription) -> None:
         outlines += [(n, torch.empty(s, device="meta")) for n, s in shapes.items()]
     check_complete({name for name, _ in read_tensors(outlines, draft)}, draft)
     if draft.is_quantized:
-        _check_scaled(narrow, [name for name, _ in outlines])
+        _check_scaled(in_bytes, [name for name, _ in outlines])
 
 
-def _check_scaled(narrow: list[str], names: list[str]) -> None:
+def _check_scaled(in_bytes: list[str], names: list[str]) -> None:
     """Each weight of a byte or less needs a scale. Which ones, its layer knows."""
     scaled = {name.rpartition(".")[0] for name in names if SCALE.search(name)}
-    modules = {name.rpartition(".")[0] for name in narrow if QUANTIZABLE.match(name)}
+    modules = {name.rpartition(".")[0] for name in in_bytes if QUANTIZABLE.match(name)}
     refuse_missing(f"the scale of {module}" for module in modules - scaled)
 
 

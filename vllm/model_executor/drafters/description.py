@@ -10,7 +10,7 @@ from typing import Any, Self
 from transformers import PreTrainedConfig
 
 from vllm.config import ModelConfig
-from vllm.model_executor.drafters.links import LinkKind
+from vllm.model_executor.drafters.bigram import BigramKind
 from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, try_get_local_file
 
@@ -53,13 +53,13 @@ NUMERIC_KEYS = re.compile(
     re.VERBOSE,
 )
 MARKOV_KINDS = {
-    "vanilla": LinkKind.VANILLA,
-    "gated": LinkKind.GATED,
-    "rnn": LinkKind.RNN,
+    "vanilla": BigramKind.VANILLA,
+    "gated": BigramKind.GATED,
+    "rnn": BigramKind.RNN,
 }
 # Candidates that DSpark's Markov head chooses among, unless `dspark_draft_topk` says.
 MARKOV_SHORTLIST = 512
-LONGEST_SHORTLIST = HIGHEST_RANK = 1024
+MAX_SHORTLIST = MAX_RANK = 1024
 # Two sizes of one vocabulary differ only by padding and added tokens.
 VOCABULARY_SLACK = 1 / 16
 
@@ -89,10 +89,10 @@ class ConvShape:
 
 
 @dataclass(frozen=True)
-class LinkShape:
+class BigramShape:
     """DFlash2's selector, or DSpark's Markov head."""
 
-    kind: LinkKind
+    kind: BigramKind
     rank: int
     shortlist: int
 
@@ -102,10 +102,10 @@ class LinkShape:
                 f"The draft's head has a rank of {self.rank} and a top-k of "
                 f"{self.shortlist}. Both must be at least 1."
             )
-        if self.shortlist > LONGEST_SHORTLIST:
-            raise UnsupportedDraft(f"more than {LONGEST_SHORTLIST} candidates")
-        if self.rank > HIGHEST_RANK:
-            raise UnsupportedDraft(f"a head of rank above {HIGHEST_RANK}")
+        if self.shortlist > MAX_SHORTLIST:
+            raise UnsupportedDraft(f"more than {MAX_SHORTLIST} candidates")
+        if self.rank > MAX_RANK:
+            raise UnsupportedDraft(f"a head of rank above {MAX_RANK}")
 
 
 class _Keys(dict[str, Any]):
@@ -155,7 +155,7 @@ class DraftDescription:
     logit_scale: float
     logit_cap: float | None
     convolution: ConvShape | None = None
-    links: LinkShape | None = None
+    bigram: BigramShape | None = None
     # Of DSpark's confidence head: the hidden state, and perhaps the Markov row. Or 0.
     confidence_inputs: int = 0
     is_quantized: bool = False
@@ -345,7 +345,7 @@ def _dflash2_parts(keys: _Keys) -> dict[str, Any]:
     rank, top_k = keys.need("selector_rank"), keys.need("selector_top_k")
     return dict(
         convolution=ConvShape(keys.need("conv_kernel_size"), groups),
-        links=LinkShape(LinkKind.SELECTOR, rank, top_k),
+        bigram=BigramShape(BigramKind.SELECTOR, rank, top_k),
     )
 
 
@@ -360,7 +360,7 @@ def _dspark_parts(keys: _Keys) -> dict[str, Any]:
     parts: dict[str, Any] = {}
     if rank:
         top_k = keys.get("dspark_draft_topk", MARKOV_SHORTLIST)
-        parts["links"] = LinkShape(MARKOV_KINDS[kind.lower()], rank, top_k)
+        parts["bigram"] = BigramShape(MARKOV_KINDS[kind.lower()], rank, top_k)
     if keys.get("enable_confidence_head"):
         extra = rank if keys.get("confidence_head_with_markov") else 0
         parts["confidence_inputs"] = keys.need("hidden_size") + extra

@@ -9,9 +9,9 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.drafters import checkpoint
 from vllm.model_executor.drafters.backbone import Backbone
+from vllm.model_executor.drafters.bigram import BigramHead, Shortlist
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.head import ShortlistHead
-from vllm.model_executor.drafters.links import Links, Shortlist
 from vllm.model_executor.drafters.placement import (
     FUSED,
     draft_quantization,
@@ -62,7 +62,7 @@ class DFlashDrafter(nn.Module):
         self.d2t = None  # Row i of a reduced head scores token i + d2t[i].
         if draft.reduces_vocabulary:
             self.d2t = torch.zeros(draft.head_vocab_size, dtype=torch.int64)
-        # The base reads these to decide what the target lends us.
+        # vLLM reads these to decide what the target lends us.
         self.has_own_embed_tokens = False
         self.has_own_lm_head = False
         # The checkpoint's names for the modules that the target has lent.
@@ -90,7 +90,7 @@ class DFlashDrafter(nn.Module):
     @property
     def shortlist_size(self) -> int:
         """Each tensor-parallel rank picks this many from its share of the head."""
-        wanted = self.draft.links.shortlist if self.draft.links else 0
+        wanted = self.draft.bigram.shortlist if self.draft.bigram else 0
         return min(wanted, self.shortlister.vocab_size // self.lm_head.tp_size)
 
     def shortlist(self, hidden: torch.Tensor) -> Shortlist:
@@ -106,7 +106,7 @@ class DFlashDrafter(nn.Module):
             logits *= self.draft.logit_scale
         return Shortlist(rows, logits, self.d2t)
 
-    def compute_links(self, hidden: torch.Tensor) -> Links:
+    def compute_bigram(self, hidden: torch.Tensor) -> BigramHead:
         raise TypeError("DFlash scores each position on its own.")
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from vllm.config import VllmConfig
-from vllm.model_executor.drafters.description import DraftDescription, LinkShape
+from vllm.model_executor.drafters.bigram import BigramHead, BigramKind
+from vllm.model_executor.drafters.description import BigramShape, DraftDescription
 from vllm.model_executor.drafters.dflash import DFlashDrafter
-from vllm.model_executor.drafters.links import LinkKind, Links
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
@@ -24,12 +24,12 @@ NEUTRAL_INPUT = {
 
 
 class MarkovHead(nn.Module):
-    """Whole on every tensor-parallel rank, so that the walk needs no collective."""
+    """Each tensor-parallel rank has all of it, so a path needs no collective."""
 
     def __init__(
         self,
         draft: DraftDescription,
-        shape: LinkShape,
+        shape: BigramShape,
         quantization: QuantizationConfig | None,
     ):
         super().__init__()
@@ -43,13 +43,13 @@ class MarkovHead(nn.Module):
             prefix="markov_head.markov_w2",
             disable_tp=True,
         )
-        # The walk reads single rows, so a quantized table is kept widened as well.
+        # `select_path` reads single rows, so a quantized table is kept unpacked too.
         self.widened: torch.Tensor | None = None
         if any("scale" in name for name, _ in self.markov_w2.named_parameters()):
             self.widened = torch.empty(self.markov_w2.num_embeddings_padded, rank)
-        if self.kind == LinkKind.GATED:
+        if self.kind == BigramKind.GATED:
             self.gate_proj = nn.Linear(hidden + rank, rank)
-        if self.kind == LinkKind.RNN:
+        if self.kind == BigramKind.RNN:
             self.joint_proj = nn.Linear(2 * rank + hidden, 3 * rank)
 
     def process_weights_after_loading(self) -> None:
@@ -58,24 +58,26 @@ class MarkovHead(nn.Module):
             product = self.markov_w2.quant_method.apply(self.markov_w2, probe)
             table.copy_(product.T).div_(PROBE)
 
-    def forward(self, hidden: torch.Tensor) -> Links:
+    def forward(self, hidden: torch.Tensor) -> BigramHead:
         """Works out for all positions at once what no draft has a part in."""
         table = self.markov_w2.weight if self.widened is None else self.widened
         assert isinstance(table, torch.Tensor)
         following = table[: self.markov_w2.org_vocab_size]
-        links = Links(self.kind, self.markov_w1.weight, following, scale=self.scale)
+        bigram = BigramHead(
+            self.kind, self.markov_w1.weight, following, scale=self.scale
+        )
         size, from_state = hidden.shape[1], None
-        if self.kind == LinkKind.GATED:
+        if self.kind == BigramKind.GATED:
             layer = self.gate_proj
             from_hidden, from_previous = layer.weight.split([size, self.rank], 1)
-        elif self.kind == LinkKind.RNN:
+        elif self.kind == BigramKind.RNN:
             layer = self.joint_proj
             from_state, from_previous, from_hidden = layer.weight.split(
                 [self.rank, self.rank, size], 1
             )
         else:
-            return links
-        return links._replace(
+            return bigram
+        return bigram._replace(
             context=nn.functional.linear(hidden, from_hidden, layer.bias),
             from_previous=from_previous,
             from_state=from_state,
@@ -86,8 +88,8 @@ class DSparkDrafter(DFlashDrafter):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = ""):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         draft = self.draft
-        if draft.links:
-            self.markov_head = MarkovHead(draft, draft.links, self.quantization)
+        if draft.bigram:
+            self.markov_head = MarkovHead(draft, draft.bigram, self.quantization)
             self.markov_head.requires_grad_(False)
         if draft.confidence_inputs:
             proj = nn.Linear(draft.confidence_inputs, 1, dtype=torch.float32)
@@ -99,7 +101,7 @@ class DSparkDrafter(DFlashDrafter):
             for n, x in weights
         )
 
-    def compute_links(self, hidden: torch.Tensor) -> Links:
+    def compute_bigram(self, hidden: torch.Tensor) -> BigramHead:
         return self.markov_head(hidden)
 
     def compute_confidence(

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from vllm.distributed import tensor_model_parallel_all_gather
-from vllm.model_executor.drafters.links import Shortlist
+from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.model_executor.kernels.burst.head import (
     GROUP,
-    PICKS,
+    PICKS_PER_BUCKET,
     Sketch,
     candidates,
     keep_best,
@@ -22,7 +22,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 # Rows scored exactly: a few times those wanted, within these bounds.
-FEWEST_SCORED, ENOUGH_SCORED, SPARES = 32, 128, 4
+MIN_SCORED, MAX_SCORED, SPARES = 32, 128, 4
 
 
 def is_unquantized(head: nn.Module) -> bool:
@@ -41,7 +41,7 @@ class ShortlistHead(nn.Module):
         super().__init__()
         self.scale, self.soft_cap = full.scale, full.soft_cap
         self.tokens, self.size = min(tokens, full.org_vocab_size), size
-        self.scored = max(size, min(max(SPARES * size, FEWEST_SCORED), ENOUGH_SCORED))
+        self.scored = max(size, min(max(SPARES * size, MIN_SCORED), MAX_SCORED))
         self.sketches: dict[nn.Module, Sketch] = {}
 
     def why_not(self, head: Any) -> str | None:
@@ -51,7 +51,7 @@ class ShortlistHead(nn.Module):
         if getattr(head, "bias", None) is not None or self.scale <= 0:
             return "it has a bias or a negative scale"
         fewest = self.tokens - (head.tp_size - 1) * len(head.weight)
-        if 2 * self._hands(head) * PICKS * GROUP.value > fewest:
+        if 2 * self._buckets(head) * PICKS_PER_BUCKET * GROUP.value > fewest:
             return f"its vocabulary is small for a shortlist of {self.scored}"
         return None
 
@@ -67,7 +67,7 @@ class ShortlistHead(nn.Module):
 
     def forward(self, head: Any, hidden: torch.Tensor) -> Shortlist:
         rows, logits = candidates(
-            hidden, self.sketches[head], self._rows(head), self._hands(head)
+            hidden, self.sketches[head], self._rows(head), self._buckets(head)
         )
         if head.tp_size > 1:
             rows += head.shard_indices.org_vocab_start_index
@@ -82,8 +82,8 @@ class ShortlistHead(nn.Module):
             logits *= self.scale
         return Shortlist(rows, logits)
 
-    def _hands(self, head: Any) -> int:
-        return -(-self.scored // (PICKS * head.tp_size))
+    def _buckets(self, head: Any) -> int:
+        return -(-self.scored // (PICKS_PER_BUCKET * head.tp_size))
 
     def _rows(self, head: Any) -> torch.Tensor:
         return head.weight.data[

@@ -13,8 +13,17 @@ from vllm.model_executor.drafters.description import (
     DraftDescription,
     LayerMask,
 )
-from vllm.model_executor.drafters.narrow import input_dtype, project, project_gated
-from vllm.model_executor.kernels.burst.activations import FP8, Scaled, add_norm, narrow
+from vllm.model_executor.drafters.quantize_8bit import (
+    input_dtype,
+    project,
+    project_gated,
+)
+from vllm.model_executor.kernels.burst.activations import (
+    FP8,
+    Scaled,
+    add_norm,
+    quantize,
+)
 from vllm.model_executor.kernels.burst.block_conv import block_conv
 from vllm.model_executor.kernels.burst.cache_write import (
     Destination,
@@ -59,9 +68,12 @@ def has_plain_cache(layer: Attention, device: torch.device) -> bool:
 
 
 def normed(
-    update: torch.Tensor, stream: torch.Tensor | None, norm: RMSNorm, dtype: torch.dtype
+    update: torch.Tensor,
+    residual: torch.Tensor | None,
+    norm: RMSNorm,
+    dtype: torch.dtype,
 ) -> tuple[Scaled, torch.Tensor]:
-    return add_norm(update, stream, norm.weight, norm.variance_epsilon, dtype)
+    return add_norm(update, residual, norm.weight, norm.variance_epsilon, dtype)
 
 
 class BlockConvolution(nn.Module):
@@ -232,7 +244,7 @@ class BlockAttention(nn.Module):
         return self.attn(queries, None, None, output_dtype=projected.dtype)
 
     def forward(self, hidden: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        x = narrow(hidden, input_dtype(self.qkv_proj))
+        x = quantize(hidden, input_dtype(self.qkv_proj))
         return self.o_proj(self.attend(x, positions))
 
 
@@ -272,9 +284,12 @@ class BlockLayer(nn.Module):
             )
 
     def forward(
-        self, update: torch.Tensor, stream: torch.Tensor | None, positions: torch.Tensor
+        self,
+        update: torch.Tensor,
+        residual: torch.Tensor | None,
+        positions: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The next norm adds `update` to the residual `stream`.
+        """The next norm adds `update` to the residual `residual`.
 
         An update of [parts, rows, size] stands for its sum, and gives another such.
         """
@@ -282,23 +297,23 @@ class BlockLayer(nn.Module):
         attention, mlp = self.self_attn, self.mlp
         if self.convolves:
             dtype = update.dtype
-            x, stream = normed(parts, stream, self.input_layernorm, dtype)
+            x, residual = normed(parts, residual, self.input_layernorm, dtype)
             parts = self.attention_conv(x.values, attention, positions)[None]
-            x, stream = normed(parts, stream, self.post_attention_layernorm, dtype)
+            x, residual = normed(parts, residual, self.post_attention_layernorm, dtype)
             parts = self.mlp_conv(x.values, self._mlp)[None]
         else:
             dtype = input_dtype(attention.qkv_proj)
-            x, stream = normed(parts, stream, self.input_layernorm, dtype)
-            x = narrow(attention.attend(x, positions), input_dtype(attention.o_proj))
+            x, residual = normed(parts, residual, self.input_layernorm, dtype)
+            x = quantize(attention.attend(x, positions), input_dtype(attention.o_proj))
             parts = project(attention.o_proj, x, may_split=True)
             dtype = input_dtype(mlp.gate_up_proj)
-            x, stream = normed(parts, stream, self.post_attention_layernorm, dtype)
+            x, residual = normed(parts, residual, self.post_attention_layernorm, dtype)
             parts = project(mlp.down_proj, self._gated(x), update.dim() == 3)
-        return parts if update.dim() == 3 else parts[0], stream
+        return parts if update.dim() == 3 else parts[0], residual
 
     def _gated(self, x: Scaled) -> Scaled:
         return project_gated(self.mlp.gate_up_proj, x, input_dtype(self.mlp.down_proj))
 
     def _mlp(self, hidden: torch.Tensor) -> torch.Tensor:
-        x = narrow(hidden, input_dtype(self.mlp.gate_up_proj))
+        x = quantize(hidden, input_dtype(self.mlp.gate_up_proj))
         return project(self.mlp.down_proj, self._gated(x))[0]

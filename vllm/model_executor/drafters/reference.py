@@ -9,8 +9,8 @@ from transformers import Qwen3Config
 from transformers.activations import ACT2FN
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
 from vllm.model_executor.drafters.description import DraftDescription
-from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
 from vllm.model_executor.kernels.burst.block_conv import block_conv_reference
 
 
@@ -99,26 +99,26 @@ class ReferenceDrafter:
         rows = torch.arange(len(head), device=head.device)
         return rows if self.d2t is None else rows + self.d2t
 
-    def walk_inputs(self, hidden: torch.Tensor) -> tuple[Shortlist, Links]:
+    def path_inputs_of(self, hidden: torch.Tensor) -> tuple[Shortlist, BigramHead]:
         """Of DFlash2 and DSpark, from [anchors * K, hidden size]."""
-        shape, tensors = self.draft.links, self.tensors
+        shape, tensors = self.draft.bigram, self.tensors
         assert shape is not None
         logits = self.logits(hidden)
         best, rows = logits.topk(min(shape.shortlist, logits.shape[1]))
         shortlist = Shortlist(rows, best, self.d2t)
-        if shape.kind == LinkKind.SELECTOR:
-            return shortlist, Links(
+        if shape.kind == BigramKind.SELECTOR:
+            return shortlist, BigramHead(
                 shape.kind,
                 tensors["candidate_selector.predecessor_codebook"],
                 tensors["candidate_selector.successor_codebook"],
                 self._linear(hidden, "candidate_selector.hidden_projection"),
             )
         first, second = (tensors[f"markov_head.markov_w{n}.weight"] for n in (1, 2))
-        links = Links(shape.kind, first, second, scale=self.draft.logit_scale)
-        if shape.kind == LinkKind.VANILLA:
-            return shortlist, links
+        bigram = BigramHead(shape.kind, first, second, scale=self.draft.logit_scale)
+        if shape.kind == BigramKind.VANILLA:
+            return shortlist, bigram
         size, rank, from_state = hidden.shape[1], shape.rank, None
-        if shape.kind == LinkKind.GATED:
+        if shape.kind == BigramKind.GATED:
             name = "markov_head.gate_proj"
             from_hidden, from_previous = tensors[f"{name}.weight"].split(
                 [size, rank], 1
@@ -128,7 +128,7 @@ class ReferenceDrafter:
             parts = tensors[f"{name}.weight"].split([rank, rank, size], 1)
             from_state, from_previous, from_hidden = parts
         context = F.linear(hidden, from_hidden, tensors[f"{name}.bias"])
-        return shortlist, links._replace(
+        return shortlist, bigram._replace(
             context=context, from_previous=from_previous, from_state=from_state
         )
 

@@ -42,7 +42,7 @@ class Sequence:
 
 
 class Sequences(list[Sequence]):
-    """With the names that the base's backends give to the whole batch."""
+    """With the names that vLLM's backends give to the whole batch."""
 
     def __init__(self, sequences: Iterable[Sequence], batch: CommonAttentionMetadata):
         super().__init__(sequences)

@@ -1,6 +1,6 @@
 """A gated delta net's prefill in PyTorch.
 
-Decoding, and with it the rollback of rejected drafts, stays on the base's kernels.
+Decoding, and with it the rollback of rejected drafts, stays on vLLM's kernels.
 """
 
 from itertools import pairwise

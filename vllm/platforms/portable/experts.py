@@ -39,7 +39,7 @@ class PortableExperts(UnquantizedFusedMoEMethod):
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
-        """The base's runner adds the shared experts."""
+        """vLLM's runner adds the shared experts."""
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in topk_ids[topk_ids >= 0].unique():
             tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)

@@ -1,4 +1,4 @@
-"""Makes the base's kernels usable, and bearably quick, in Triton's interpreter."""
+"""Makes vLLM's kernels usable, and bearably quick, in Triton's interpreter."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -131,7 +131,7 @@ def install() -> None:
     fused_recurrent.exp = lambda value: tl.exp(value)
     # The interpreter has no libdevice, and stock's resampling calls this from it.
     tldevice.log1p = lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype)
-    # The base's top-k kernel does not run interpreted, but it has a PyTorch path.
+    # vLLM's top-k kernel does not run interpreted, but it has a PyTorch path.
     topk_topp_sampler.HAS_TRITON = False
     if torch.backends.mkldnn.is_available():
         layer_utils.default_unquantized_gemm = onednn_gemm

@@ -1,4 +1,4 @@
-"""The compiled ops that the base calls with no PyTorch fallback."""
+"""The compiled ops that vLLM calls with no PyTorch fallback."""
 
 import torch
 

@@ -52,7 +52,7 @@ class PortableWorker(Worker):
         return self.cache_config.kv_cache_memory_bytes or DEFAULT_CACHE_BYTES
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        # The base drops to one thread after loading, but here threads do the work.
+        # vLLM drops to one thread after loading, but here threads do the work.
         torch.set_num_threads(self.threads)
         return CompilationTimes(0.0, 0.0)
 

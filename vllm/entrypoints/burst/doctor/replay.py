@@ -16,9 +16,13 @@ from vllm.model_executor.model_loader.weight_utils import (
     download_weights_from_hf,
     safetensors_weights_iterator,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors
-from vllm.v1.worker.gpu.spec_decode.burst.walk import Path as Walked
-from vllm.v1.worker.gpu.spec_decode.burst.walk.reference import walk
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path import (
+    Anchors,
+    SelectedPath,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path.reference import (
+    select_path,
+)
 
 BLOCKS_A_PASS = 32
 
@@ -112,11 +116,11 @@ class Replay:
     def _choose(
         self, drafter: ReferenceDrafter, hidden: torch.Tensor, first: torch.Tensor
     ) -> torch.Tensor:
-        if drafter.draft.links is None:
+        if drafter.draft.bigram is None:
             return drafter.head_tokens[drafter.logits(hidden).argmax(2)]
-        shortlist, links = drafter.walk_inputs(hidden.flatten(0, 1))
+        shortlist, bigram = drafter.path_inputs_of(hidden.flatten(0, 1))
         tokens = first.new_empty(hidden.shape[:2])
         unused = torch.zeros_like(first)
-        path = Walked(tokens, torch.empty_like(shortlist.logits))
-        walk(shortlist, links, Anchors(first, unused, unused), None, path)
+        path = SelectedPath(tokens, torch.empty_like(shortlist.logits))
+        select_path(shortlist, bigram, Anchors(first, unused, unused), None, path)
         return tokens

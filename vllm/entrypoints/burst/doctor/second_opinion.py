@@ -17,7 +17,7 @@ from vllm.model_executor.drafters.description import restore_dropped_keys
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-MOST_MASK_TOKENS = 40
+MAX_MASK_TOKENS = 40
 
 
 def wiring_of(config: VllmConfig) -> Wiring:
@@ -94,4 +94,4 @@ def _mask_tokens(tokenizer: Any) -> list[int]:
         return []
     added = tokenizer.get_added_vocab()
     likely = sorted(added, key=lambda token: "mask" not in token.lower())
-    return [len(tokenizer), *(added[token] for token in likely[:MOST_MASK_TOKENS])]
+    return [len(tokenizer), *(added[token] for token in likely[:MAX_MASK_TOKENS])]

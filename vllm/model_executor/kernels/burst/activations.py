@@ -37,7 +37,7 @@ class Scaled(NamedTuple):
         scales = like.new_empty(rows, dtype=torch.float32) if dtype == FP8 else None
         return cls(like.new_empty(rows, size, dtype=dtype), scales)
 
-    def widened(self) -> torch.Tensor:
+    def dequantize(self) -> torch.Tensor:
         values = self.values.float()
         return values if self.scales is None else values * self.scales[..., None]
 
@@ -103,7 +103,7 @@ def _add_norm_kernel(
 
 
 @triton.jit
-def _narrow_kernel(
+def _quantize_kernel(
     x_ptr: tl.tensor,  # [rows, SIZE], or [rows, gate and up] if GATED
     x_stride: tl.tensor,
     out_ptr: tl.tensor,  # out [rows, SIZE]
@@ -132,17 +132,17 @@ def row_options(size: int, device: torch.device) -> dict[str, int]:
 
 def add_norm_triton(
     update: torch.Tensor,
-    stream: torch.Tensor | None,
+    residual: torch.Tensor | None,
     weight: torch.Tensor,
     eps: float,
     dtype: torch.dtype,
 ) -> tuple[Scaled, torch.Tensor]:
-    assert update.is_contiguous() and (stream is None or stream.is_contiguous())
+    assert update.is_contiguous() and (residual is None or residual.is_contiguous())
     parts, rows, size = update.shape
     out, total = Scaled.empty(update, size, dtype), update.new_empty(rows, size)
     _add_norm_kernel[(rows,)](
         update,
-        stream,
+        residual,
         weight,
         eps,
         total,
@@ -155,49 +155,49 @@ def add_norm_triton(
 
 def add_norm_reference(
     update: torch.Tensor,
-    stream: torch.Tensor | None,
+    residual: torch.Tensor | None,
     weight: torch.Tensor,
     eps: float,
     dtype: torch.dtype,
 ) -> tuple[Scaled, torch.Tensor]:
     total = update.sum(0, dtype=torch.float32)
-    if stream is not None:
-        total += stream
+    if residual is not None:
+        total += residual
     normed = torch.rms_norm(total, weight.shape, weight.float(), eps)
     return Scaled.of(normed, dtype), total.to(update.dtype)
 
 
 def add_norm(
     update: torch.Tensor,  # [parts, rows, size]
-    stream: torch.Tensor | None,
+    residual: torch.Tensor | None,
     weight: torch.Tensor,
     eps: float,
     dtype: torch.dtype,
 ) -> tuple[Scaled, torch.Tensor]:
-    """Adds all parts of `update` to the residual `stream`. Returns RMS norm and sum."""
+    """Adds all parts of `update` to `residual`. Returns the RMS norm and the sum."""
     run = add_norm_triton if update.is_cuda else add_norm_reference
-    return run(update, stream, weight, eps, dtype)
+    return run(update, residual, weight, eps, dtype)
 
 
-def narrow_triton(x: torch.Tensor, dtype: torch.dtype, gated: bool) -> Scaled:
+def quantize_triton(x: torch.Tensor, dtype: torch.dtype, gated: bool) -> Scaled:
     assert x.stride(1) == 1
     size = x.shape[1] // (1 + gated)
     out = Scaled.empty(x, size, dtype)
-    _narrow_kernel[(len(x),)](
+    _quantize_kernel[(len(x),)](
         x, x.stride(0), *out, gated, **row_options(size, x.device)
     )
     return out
 
 
-def narrow_reference(x: torch.Tensor, dtype: torch.dtype, gated: bool) -> Scaled:
+def quantize_reference(x: torch.Tensor, dtype: torch.dtype, gated: bool) -> Scaled:
     if gated:
         gates, x = x.float().chunk(2, 1)
         x = torch.nn.functional.silu(gates) * x
     return Scaled.of(x, dtype)
 
 
-def narrow(x: torch.Tensor, dtype: torch.dtype, gated: bool = False) -> Scaled:
+def quantize(x: torch.Tensor, dtype: torch.dtype, gated: bool = False) -> Scaled:
     """Returns `x` cast or quantized to `dtype`, after SiLU(gate) * up if `gated`."""
     if x.dtype == dtype and not gated:
         return Scaled(x)
-    return (narrow_triton if x.is_cuda else narrow_reference)(x, dtype, gated)
+    return (quantize_triton if x.is_cuda else quantize_reference)(x, dtype, gated)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm.model_executor.kernels.burst.activations import FP8, Scaled, narrow
+from vllm.model_executor.kernels.burst.activations import FP8, Scaled, quantize
 from vllm.model_executor.kernels.burst.overlap import (
     await_inputs,
     overlap_options,
@@ -210,7 +210,7 @@ def scaled_gemm_triton(
 def scaled_gemm_reference(
     x: Scaled, weight: Scaled, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    product = x.widened() @ weight.widened().mT
+    product = x.dequantize() @ weight.dequantize().mT
     if bias is not None:
         product += bias
     return product.to(dtype).view(-1, *product.shape[-2:])
@@ -263,5 +263,5 @@ def gated_gemm(
     """Returns SiLU(gate) * up of the product, rounded to `dtype` and `out_dtype`."""
     if x.values.is_cuda and not _needs_cutlass(x, weight):
         gated = scaled_gemm_triton(x, weight, None, dtype, False, gated=True)
-        return narrow(gated[0], out_dtype)
-    return narrow(scaled_gemm(x, weight, None, dtype)[0], out_dtype, gated=True)
+        return quantize(gated[0], out_dtype)
+    return quantize(scaled_gemm(x, weight, None, dtype)[0], out_dtype, gated=True)

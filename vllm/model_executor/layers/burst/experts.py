@@ -1,6 +1,6 @@
-"""Sends a target's small batches through our experts, on the base's own weights.
+"""Sends a target's small batches through our experts, on vLLM's own weights.
 
-The base runs each MoE layer inside a custom op, so compilation never sees the choice.
+vLLM runs each MoE layer inside a custom op, so compilation never sees the choice.
 """
 
 from collections import Counter
@@ -85,7 +85,7 @@ def why_not(layer: Any) -> str | None:
         "this shape": not moe.fits(*shape) or (in_fp8 and shape[1] % 128),
         "FP8 experts, in an install without the CUDA kernels": in_fp8
         and not native.library(layer.w2_weight.device),
-        "this many experts a token": in_fp8 and layer.top_k > moe.cuda.MOST_CHOICES,
+        "this many experts a token": in_fp8 and layer.top_k > moe.cuda.MAX_TOP_K,
     }
     return next((reason for reason, is_there in present.items() if is_there), None)
 
@@ -110,7 +110,7 @@ class SmallBatches:
     Where no tokens are sent between ranks, its caller runs the shared experts.
     """
 
-    def __init__(self, base: Any, max_rows: int = moe.MOST_TOKENS):
+    def __init__(self, base: Any, max_rows: int = moe.MAX_TOKENS):
         self.base, self.max_rows = base, max_rows
 
     def __call__(
@@ -128,7 +128,7 @@ class SmallBatches:
 
 
 def _variant_of(layer: Any) -> tuple[Any, ...]:
-    """Layers that agree in this run the same code, ours and the base's."""
+    """Layers that agree in this run the same code, ours and vLLM's."""
     base = layer.quant_method.moe_kernel.fused_experts
     matrices = [each.to_str() for each in getattr(base, "humming_configs", {}).values()]
     method, shape = type(layer.quant_method), layer.w2_weight.shape
@@ -188,7 +188,7 @@ def attach(model: torch.nn.Module, shapes: dict[tuple, int] | None = None) -> No
         if reason := why_not(layer):
             reasons[f"does not work with {reason}"] += 1
             continue
-        max_rows = moe.MOST_TOKENS if shapes is None else shapes.get(shape_of(layer))
+        max_rows = moe.MAX_TOKENS if shapes is None else shapes.get(shape_of(layer))
         if not max_rows:
             reasons["must be set to true for a shape not measured to gain"] += 1
         elif check.passes(_variant_of(layer), _compare_all, layer, max_rows):

@@ -18,7 +18,7 @@ from vllm.utils.torch_utils import direct_register_custom_op, eager_bypass_custo
 
 logger = init_logger(__name__)
 
-# The base rounds its input to FP8, which costs about 3%.
+# vLLM rounds its input to FP8, which costs about 3%.
 MAX_DIFFERENCE = 0.1
 # Where a layer's kernel is kept, which depends on the checkpoint's format.
 HOLDERS, NAMES = ("quant_method", "scheme"), ("fp8_linear", "kernel")
@@ -58,7 +58,7 @@ route = eager_bypass_custom_op("burst_block_linear", _route)
 
 
 class SmallBatchLinear:
-    """Stands in for `apply_weights` of the base's kernel, and reads its weights."""
+    """Stands in for `apply_weights` of vLLM's kernel, and reads its weights."""
 
     def __init__(self, base: Fp8BlockLinearKernel, crossover: int):
         self.base, self.crossover = base, crossover
@@ -77,7 +77,7 @@ class SmallBatchLinear:
         return out if bias is None else out + bias
 
     def check(self, weight: torch.Tensor, scales: torch.Tensor) -> None:
-        """The base is free to reorder the weights of a layer, and would not say."""
+        """vLLM is free to reorder the weights of a layer, and would not say."""
         noise = torch.Generator().manual_seed(0)
         x = torch.randn(4, weight.shape[1], generator=noise)
         x = x.to(weight.device, self.base.config.out_dtype)
@@ -91,7 +91,7 @@ class SmallBatchLinear:
 
 
 def kernels_of(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
-    """Yield each layer in FP8 blocks, and the kernel that the base chose for it."""
+    """Yield each layer in FP8 blocks, and the kernel that vLLM chose for it."""
     for layer in model.modules():
         for holder, name in product(HOLDERS, NAMES):
             kernel = getattr(getattr(layer, holder, None), name, None)

@@ -1,4 +1,4 @@
-"""Where the target's small-batch kernels were measured to beat the base's.
+"""Where the target's small-batch kernels were measured to beat vLLM's.
 
 A figure is the most rows up to which ours won at every size that was timed: with the
 CUDA kernels, and then with Triton's. Tests hold them to benchmarks/results/.

@@ -1,4 +1,4 @@
-"""Start-up comparisons of our kernels for the target with the base's."""
+"""Start-up comparisons of our kernels for the target with vLLM's."""
 
 from collections.abc import Callable, Hashable
 from typing import Any

@@ -3,17 +3,17 @@
 import torch
 
 from vllm.model_executor.kernels.burst.head import kernels, reference
-from vllm.model_executor.kernels.burst.head.reference import PICKS
+from vllm.model_executor.kernels.burst.head.reference import PICKS_PER_BUCKET
 from vllm.model_executor.kernels.burst.head.sketch import GROUP, Sketch
 
-__all__ = ["GROUP", "PICKS", "Sketch", "candidates", "keep_best"]
+__all__ = ["GROUP", "PICKS_PER_BUCKET", "Sketch", "candidates", "keep_best"]
 
 
 def candidates(
     hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, buckets: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns buckets * PICKS distinct rows of `head` a position, and their logits."""
-    assert buckets * PICKS <= sketch.groups <= sketch.tokens
+    assert buckets * PICKS_PER_BUCKET <= sketch.groups <= sketch.tokens
     path = kernels if hidden.is_cuda else reference
     return path.candidates(hidden, sketch, head, buckets)
 

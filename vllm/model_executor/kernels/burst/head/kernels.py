@@ -15,7 +15,7 @@ from vllm.triton_utils import tl, triton
 
 # A key is an int32 that sorts like a score, with the token's place in its lowest bits.
 NO_KEY = tl.constexpr(-(2**31))
-PICKS = tl.constexpr(reference.PICKS)
+PICKS_PER_BUCKET = tl.constexpr(reference.PICKS_PER_BUCKET)
 COMPARE_TILE = tl.constexpr(32)  # This size is a guess.
 
 
@@ -133,20 +133,23 @@ def _rescore_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     row, bucket = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    group, pick = tl.arange(0, BUCKET_SIZE) * BUCKETS + bucket, tl.arange(0, PICKS)
+    group, pick = (
+        tl.arange(0, BUCKET_SIZE) * BUCKETS + bucket,
+        tl.arange(0, PICKS_PER_BUCKET),
+    )
     start_next(OVERLAP)
     await_inputs(OVERLAP)
     keys = tl.load(keys_ptr + row * GROUPS + group, group < GROUPS, NO_KEY)
     # With its token in the low half, a key is unique, and its maximum names the token.
     tokens = (keys & (GROUP - 1)) * GROUPS + group
     entries = tl.where(group < GROUPS, keys.to(tl.int64) << 32 | tokens, -(2**63))
-    chosen = tl.zeros([PICKS], tl.int64)
-    for index in tl.static_range(PICKS):
+    chosen = tl.zeros([PICKS_PER_BUCKET], tl.int64)
+    for index in tl.static_range(PICKS_PER_BUCKET):
         best = tl.max(entries)
         chosen = tl.where(pick == index, best & 0x7FFFFFFF, chosen)
         entries = tl.where(entries == best, -(2**63), entries)
 
-    total = tl.zeros([PICKS, DEPTH], tl.float32)
+    total = tl.zeros([PICKS_PER_BUCKET, DEPTH], tl.float32)
     for start in tl.static_range(0, SIZE, DEPTH):
         column = start + tl.arange(0, DEPTH)[None, :]
         x = tl.load(hidden_ptr + row * hidden_stride + column, column < SIZE, 0.0)
@@ -154,7 +157,7 @@ def _rescore_kernel(
             head_ptr + chosen[:, None] * SIZE + column, column < SIZE, 0.0
         )
         total += weights.to(tl.float32) * x.to(tl.float32)
-    at = (row * BUCKETS + bucket) * PICKS + pick
+    at = (row * BUCKETS + bucket) * PICKS_PER_BUCKET + pick
     tl.store(rows_ptr + at, chosen)
     tl.store(logits_ptr + at, tl.sum(total, 1))
 
@@ -247,7 +250,7 @@ def candidates(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     assert hidden.stride(1) == 1 and head.is_contiguous()
     keys = _scan(hidden, sketch, choose_tiling(len(hidden)))
-    rows, logits = _allocate(hidden, buckets * PICKS.value)
+    rows, logits = _allocate(hidden, buckets * PICKS_PER_BUCKET.value)
     fills_card = len(hidden) * buckets >= 2048  # No sweep of this is on record.
     _rescore_kernel[len(hidden), buckets](
         keys,

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from vllm.model_executor.kernels.burst.head.sketch import GROUP, Sketch, rotate
 
 # Group g is in bucket g % buckets. A bucket's PICKS best (a guess) are scored exactly.
-PICKS = 4
+PICKS_PER_BUCKET = 4
 
 
 def candidates(
@@ -21,7 +21,7 @@ def candidates(
 
     maxima, places = scores.unflatten(1, (-1, GROUP.value)).max(2)
     maxima = F.pad(maxima, (0, -sketch.groups % buckets), value=-torch.inf)
-    best = maxima.unflatten(1, (-1, buckets)).mT.topk(PICKS).indices
+    best = maxima.unflatten(1, (-1, buckets)).mT.topk(PICKS_PER_BUCKET).indices
     bucket = torch.arange(buckets, device=head.device)[:, None]
     groups = (best * buckets + bucket).flatten(1)
     rows = places.gather(1, groups) * sketch.groups + groups

@@ -10,9 +10,9 @@ from vllm.model_executor.kernels.burst.moe.layout import (
     Projection,
 )
 
-__all__ = ["MOST_TOKENS", "Experts", "Format", "Projection", "fits", "run_experts"]
+__all__ = ["MAX_TOKENS", "Experts", "Format", "Projection", "fits", "run_experts"]
 
-MOST_TOKENS = 16
+MAX_TOKENS = 16
 
 
 def fits(hidden: int, width: int) -> bool:
@@ -26,7 +26,7 @@ def run_experts(
 
     An id that names no expert adds nothing.
     """
-    assert 0 < len(x) <= MOST_TOKENS and fits(x.shape[1], experts.width)
+    assert 0 < len(x) <= MAX_TOKENS and fits(x.shape[1], experts.width)
     if x.dtype == torch.bfloat16 and cuda.can_run(experts, ids.shape[1]):
         return cuda.run_experts(x, experts, ids, topk_weights)
     path = kernels if x.is_cuda else reference

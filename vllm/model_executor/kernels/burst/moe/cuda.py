@@ -15,7 +15,7 @@ from vllm.model_executor.kernels.burst.moe.layout import (
 )
 from vllm.model_executor.kernels.burst.scaled_gemm import card_limits
 
-MOST_CHOICES = 16  # csrc/routes.cuh has room for this top-k.
+MAX_TOP_K = 16  # csrc/routes.cuh has room for this top-k.
 # A block needs at most this much static shared memory, beside its stages.
 STATIC_BYTES = 5 << 10
 # A warp has this many chunks of FP4 weights in flight: AHEAD in csrc/experts.cu.
@@ -30,7 +30,7 @@ class Matrix(ctypes.Structure):
 
 class Job(ctypes.Structure):
     _fields_ = (
-        *native.fields("x ids shares gated out", ""),
+        *native.fields("x ids topk_weights gated out", ""),
         *((name, Matrix) for name in ("gate_up", "down")),
         *native.fields("", "format experts tokens top id_words hidden width"),
         ("limit", ctypes.c_float),
@@ -41,7 +41,7 @@ def can_run(experts: Experts, top_k: int) -> bool:
     first, second = experts.gate_up, experts.down
     return (
         native.library(first.words.device) is not None
-        and top_k <= MOST_CHOICES
+        and top_k <= MAX_TOP_K
         and first.format == second.format
         and (second.format == Format.MXFP4_FOR_FP8 or not second.has_output_factors)
         and all(

@@ -10,9 +10,9 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.forward_context import BatchDescriptor, set_forward_context
 from vllm.logger import init_logger
+from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.dflash import DFlashDrafter
-from vllm.model_executor.drafters.links import Shortlist
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.attn_utils import (
     build_attn_metadata,
@@ -90,7 +90,7 @@ class BlockSpeculator(BurstSpeculator):
         return drafter
 
     def quantize_draft(self, dtype: torch.dtype) -> int:
-        return self.model.model.narrow_weights(dtype)
+        return self.model.model.quantize_weights(dtype)
 
     def build_shortlist_head(self) -> None:
         model, size = self.model, self.model.shortlist_size or self.shortlist_size

@@ -1,4 +1,4 @@
-"""The drafter's layers in the base's paged KV cache."""
+"""The drafter's layers in vLLM's paged KV cache."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ class DraftCache:
             for name in kv_group.layer_names
         }
         self.layer_groups = [group_of[name] for name in layers]
-        # By KV group. The base has one causality for all the layers of a group, so
+        # By KV group. vLLM has one causality for all the layers of a group, so
         # where they disagree (without the hybrid manager) all see the whole block.
         self.causal = {
             index: all(

@@ -6,11 +6,15 @@ import torch
 from torch import nn
 
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
 from vllm.model_executor.drafters.description import markov_shortlist
-from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.path import previous_tokens
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path import (
+    Anchors,
+    SelectedPath,
+    select_path,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import BurstSpeculator
-from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors, Path, walk
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 
 
@@ -20,7 +24,7 @@ class EmbeddedDSparkSpeculator(BurstSpeculator, DSparkSpeculator):
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
         shape = self.draft_tokens.numel(), self.shortlist_size
-        self.path = Path(self.draft_tokens, self.temperature.new_zeros(shape))
+        self.path = SelectedPath(self.draft_tokens, self.temperature.new_zeros(shape))
 
     @property
     def shortlist_size(self) -> int:
@@ -47,9 +51,11 @@ class EmbeddedDSparkSpeculator(BurstSpeculator, DSparkSpeculator):
             self.input_buffers.positions[: num_reqs * width : width],
             self.sample_idx_mapping[:rows:length].contiguous(),
         )
-        walk(
+        select_path(
             shortlist,
-            Links(LinkKind.VANILLA, head.markov_w1.weight, head.markov_w2.weight),
+            BigramHead(
+                BigramKind.VANILLA, head.markov_w1.weight, head.markov_w2.weight
+            ),
             anchors,
             self.draft_logits.draws if self.draft_logits else None,
             self.path,

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.model_executor.drafters.head import ShortlistHead
-from vllm.model_executor.drafters.links import Shortlist
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 

@@ -12,7 +12,7 @@ from vllm.triton_utils import tl, triton
 
 NO_SLOT = tl.constexpr(-1)
 CONTEXT_TILE = 256
-FEWEST_LANES = 64  # So that one compiled kernel serves every size of batch.
+MIN_LANES = 64  # So that one compiled kernel serves every size of batch.
 
 
 class TargetStep(NamedTuple):
@@ -136,7 +136,7 @@ def _lay_out_kernel(
 def lay_out_triton(step: TargetStep, pages: Pages, out: Layout, shape: Shape) -> None:
     # Each block pads its share of the context rows, which a budget can make the larger.
     share = triton.cdiv(shape.context_rows, shape.num_blocks)
-    lanes = triton.next_power_of_2(max(shape.width + 1, share, FEWEST_LANES))
+    lanes = triton.next_power_of_2(max(shape.width + 1, share, MIN_LANES))
     _lay_out_kernel[shape.num_blocks, triton.cdiv(shape.longest_query, CONTEXT_TILE)](
         step,
         pages,

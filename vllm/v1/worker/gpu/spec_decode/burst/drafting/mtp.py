@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.model_executor.drafters.narrow import narrow_layers
+from vllm.model_executor.drafters.quantize_8bit import quantize_layers
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.head import logits_of
@@ -34,7 +34,7 @@ class AutoregressiveSpeculator(BurstSpeculator):
         model_type = self.vllm_config.model_config.hf_text_config.model_type
         if model_type.startswith("deepseek"):
             return 0
-        return narrow_layers(self.model, PROJECTIONS, dtype)
+        return quantize_layers(self.model, PROJECTIONS, dtype)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         eager = self.speculative_config.enforce_eager

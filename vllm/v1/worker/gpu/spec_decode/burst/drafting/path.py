@@ -6,7 +6,11 @@ from torch import nn
 from vllm.model_executor.drafters.dflash import DFlashDrafter
 from vllm.model_executor.drafters.dspark import DSparkDrafter
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.block import BlockSpeculator
-from vllm.v1.worker.gpu.spec_decode.burst.walk import Anchors, Path, walk
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path import (
+    Anchors,
+    SelectedPath,
+    select_path,
+)
 
 
 def previous_tokens(anchors: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
@@ -27,7 +31,7 @@ class PathSpeculator(BlockSpeculator):
         if self.reads_confidence_head:
             self.use_acceptance_estimator = False
         scores = self.temperature.new_zeros(len(self.depths), drafter.shortlist_size)
-        self.path = Path(self.draft_tokens, scores)
+        self.path = SelectedPath(self.draft_tokens, scores)
         return drafter
 
     def choose_tokens(
@@ -36,13 +40,13 @@ class PathSpeculator(BlockSpeculator):
         count, width = len(anchors), self.num_query_per_req
         slots = self.idx_mapping[:count]
         first = self.input_buffers.input_ids[: count * width : width]
-        if self.draft.links is None:
+        if self.draft.bigram is None:
             tokens = super().choose_tokens(hidden, anchors).view(count, -1)
         else:
             shortlist = self.model.shortlist(hidden)
-            walk(
+            select_path(
                 shortlist,
-                self.model.compute_links(hidden),
+                self.model.compute_bigram(hidden),
                 Anchors(first, anchors, slots),
                 self.draft_logits.draws if self.draft_logits else None,
                 self.path,

@@ -2,20 +2,20 @@
 
 import torch
 
-from vllm.model_executor.drafters.links import Shortlist
+from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.v1.worker.gpu.sample.states import SamplingStates
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path import DraftSampling
 from vllm.v1.worker.gpu.spec_decode.burst.verify import (
-    CANDIDATES,
+    MAX_CANDIDATES,
     Proposals,
-    Settings,
+    SamplingTensors,
     sample_drafts,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.walk import Draws
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
 
 class ProposalCache(DraftLogitsCache):
-    """Keeps a few candidates a position, where the base keeps the whole vocabulary.
+    """Keeps a few candidates a position, where vLLM keeps the whole vocabulary.
 
     It is indexed by request slot, since a request can sit out steps with drafts
     pending, and is whole on every tensor-parallel rank.
@@ -23,21 +23,23 @@ class ProposalCache(DraftLogitsCache):
 
     def __init__(self, slots: int, depth: int, fp64: bool, device: torch.device):
         super().__init__(
-            slots, depth, CANDIDATES, dtype=torch.float32, fill=0.0, device=device
+            slots, depth, MAX_CANDIDATES, dtype=torch.float32, fill=0.0, device=device
         )
         tokens = torch.full_like(self.values, -1, dtype=torch.int32)
         self.proposals = Proposals(tokens, self.values)
         self.fp64 = fp64
         # The sampler's own tensors move between steps, so a graph cannot read them.
-        self.settings = Settings.neutral(slots, device)
+        self.settings = SamplingTensors.neutral(slots, device)
 
     @property
-    def draws(self) -> Draws:
-        return Draws(self.settings, self.proposals, self.fp64)
+    def draws(self) -> DraftSampling:
+        return DraftSampling(self.settings, self.proposals, self.fp64)
 
     def refresh_settings(self, states: SamplingStates) -> None:
         # This temperature is the request's, times `draft_temperature_scale`.
-        current = Settings.of(states)._replace(temperature=states.draft_temperature.gpu)
+        current = SamplingTensors.of(states)._replace(
+            temperature=states.draft_temperature.gpu
+        )
         for ours, theirs in zip(self.settings, current, strict=True):
             ours.copy_(theirs)
 

@@ -1,7 +1,7 @@
 """Bounds the draft's attention by taking the middle pages out of its page tables.
 
 Cached keys carry their own rotation, so attention does not notice. The first pages
-stay, since models rest their attention there. The base gathers the tables anew for
+stay, since models rest their attention there. vLLM gathers the tables anew for
 each step.
 """
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from vllm.config import VllmConfig
 from vllm.config.burst.plan import get_plan
-from vllm.model_executor.drafters.head import ENOUGH_SCORED
-from vllm.model_executor.drafters.links import Shortlist
+from vllm.model_executor.drafters.bigram import Shortlist
+from vllm.model_executor.drafters.head import MAX_SCORED
 from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
@@ -65,7 +65,7 @@ class BurstSpeculator(DraftModelSpeculator):
     @property
     def shortlist_size(self) -> int:
         if self.draft_logits is not None:
-            return ENOUGH_SCORED
+            return MAX_SCORED
         # Adaptive verification compares a draft with its rivals, and trees use them.
         needs_rivals = self.acceptance_estimator or self.plan.options.token_trees
         return CHILDREN.value if needs_rivals else 1

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from vllm.model_executor.drafters.links import Shortlist
+from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import (

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import torch
 
-from vllm.model_executor.drafters.links import Shortlist
+from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import CHILDREN, Candidates
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup import kernels, reference
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import (

@@ -4,25 +4,25 @@ import torch
 
 from vllm.v1.worker.gpu.spec_decode.burst.verify import reference
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
-    CANDIDATES,
+    MAX_CANDIDATES,
     Batch,
-    Kinds,
+    BatchKinds,
     Proposals,
-    Rule,
-    Settings,
+    SamplingTensors,
     Verdict,
+    VerifyConfig,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.launch import warm_up
 
 __all__ = [
-    "CANDIDATES",
+    "MAX_CANDIDATES",
     "Batch",
-    "Kinds",
+    "BatchKinds",
     "Proposals",
-    "Rule",
-    "Settings",
+    "SamplingTensors",
     "Verdict",
+    "VerifyConfig",
     "sample_drafts",
     "verify",
     "warm_up",
@@ -32,10 +32,10 @@ __all__ = [
 def verify(
     logits: torch.Tensor,
     batch: Batch,
-    settings: Settings,
+    settings: SamplingTensors,
     proposals: Proposals | None,
-    rule: Rule,
-    kinds: Kinds,
+    rule: VerifyConfig,
+    kinds: BatchKinds,
 ) -> Verdict:
     """Accept a prefix of each request's drafts, and add one token of the target's.
 
@@ -49,7 +49,7 @@ def sample_drafts(
     logits: torch.Tensor,  # [requests * K, vocabulary]
     slots: torch.Tensor,  # [requests] -1 for padding
     anchors: torch.Tensor,  # [requests] position of the token before the drafts
-    settings: Settings,
+    settings: SamplingTensors,
     proposals: Proposals,
     fp64: bool,
     depth: torch.Tensor | None = None,  # a scalar, on the device

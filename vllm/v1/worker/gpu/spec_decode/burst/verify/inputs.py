@@ -10,7 +10,7 @@ from vllm.triton_utils import tl
 from vllm.v1.worker.gpu.sample.states import SamplingStates
 
 # A sampled draft is drawn from at most this many tokens. The number is a guess.
-CANDIDATES = 64
+MAX_CANDIDATES = 64
 # A logit of +inf counts as this value. Only -inf and NaN mask a token.
 FP32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
 # The residual keeps at least this fraction of each token's probability p. Where
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
         )
 
 
-class Settings(NamedTuple):
+class SamplingTensors(NamedTuple):
     """The sampling parameters are indexed by request slot."""
 
     temperature: torch.Tensor
@@ -61,14 +61,14 @@ class Settings(NamedTuple):
 
 
 class Proposals(NamedTuple):
-    """Each draft was drawn from this distribution. Both are [slots, K, CANDIDATES]."""
+    """Each draft was drawn from this. Both are [slots, K, MAX_CANDIDATES]."""
 
     tokens: torch.Tensor  # -1 where unused
     probs: torch.Tensor
 
 
 @dataclass(frozen=True)
-class Rule:
+class VerifyConfig:
     """A rule holds the verifier's options, which are fixed for an engine."""
 
     num_drafts: int
@@ -79,7 +79,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Kinds:
+class BatchKinds:
     """The flags say which kinds of request a batch has, and so which kernels run."""
 
     greedy: bool

@@ -7,11 +7,11 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
     FP32_MAX,
     MIN_RESIDUAL,
     Batch,
-    Kinds,
+    BatchKinds,
     Proposals,
-    Rule,
-    Settings,
+    SamplingTensors,
     Verdict,
+    VerifyConfig,
 )
 
 
@@ -20,7 +20,7 @@ def clean(logits: torch.Tensor) -> torch.Tensor:
     return x.clamp(max=FP32_MAX.value).where(x >= -FP32_MAX.value, -torch.inf)
 
 
-def apply_filters(x: torch.Tensor, settings: Settings) -> torch.Tensor:
+def apply_filters(x: torch.Tensor, settings: SamplingTensors) -> torch.Tensor:
     """Applies min-p, top-k, then top-p. Of equal logits, the lowest ids stay.
 
     `x` is [requests, rows, vocabulary], and `settings` are [requests, 1, 1].
@@ -103,16 +103,16 @@ def read_drafts(
 def verify(
     logits: torch.Tensor,
     batch: Batch,
-    settings: Settings,
+    settings: SamplingTensors,
     proposals: Proposals | None,
-    rule: Rule,
-    kinds: Kinds,
+    rule: VerifyConfig,
+    kinds: BatchKinds,
 ) -> Verdict:
     device, vocab_size, depth = logits.device, logits.shape[1], rule.num_drafts
     rows, drafts, anchors = read_drafts(batch, depth, vocab_size)
     requests = torch.arange(len(rows), device=device)
     depths = torch.arange(depth + 1, device=device)
-    params = Settings(*(values[batch.slots, None, None] for values in settings))
+    params = SamplingTensors(*(values[batch.slots, None, None] for values in settings))
     greedy = params.temperature == 0
     params = params._replace(
         temperature=params.temperature.where(~greedy & (not kinds.processed), 1)
@@ -127,7 +127,7 @@ def verify(
         forced = leading((uniforms <= rule.synthetic_rates) & (drafts >= 0))
     scores, sampled = x, ~greedy.flatten()
     if kinds.filtered or kinds.unfiltered:
-        sampling = Settings(*(values[sampled] for values in params))
+        sampling = SamplingTensors(*(values[sampled] for values in params))
         kept = apply_filters(x[sampled], sampling) if kinds.filtered else x[sampled]
         # A row whose top logit would overflow is left unscaled, to keep its order.
         fits = (kept.amax(-1, True) / sampling.temperature).isfinite()
@@ -172,10 +172,10 @@ def verify(
 
 
 def draft_logits(
-    logits: torch.Tensor, slots: torch.Tensor, settings: Settings, width: int
+    logits: torch.Tensor, slots: torch.Tensor, settings: SamplingTensors, width: int
 ) -> torch.Tensor:
     """Returns the logits that drafts are drawn from. At most `width` are finite."""
-    params = Settings(*(values[slots, None, None] for values in settings))
+    params = SamplingTensors(*(values[slots, None, None] for values in settings))
     greedy = params.temperature == 0
     params = params._replace(
         temperature=params.temperature.where(~greedy, 1),
@@ -190,7 +190,7 @@ def sample_drafts(
     logits: torch.Tensor,
     slots: torch.Tensor,
     anchors: torch.Tensor,
-    settings: Settings,
+    settings: SamplingTensors,
     proposals: Proposals,
     fp64: bool,
     depth: torch.Tensor | None = None,

@@ -1,4 +1,4 @@
-"""Our verifier behind the base's rejection sampler interface."""
+"""Our verifier behind vLLM's rejection sampler interface."""
 
 import numpy as np
 import torch
@@ -15,10 +15,10 @@ from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
 from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
 from vllm.v1.worker.gpu.spec_decode.burst.verify import (
     Batch,
-    Kinds,
-    Rule,
-    Settings,
+    BatchKinds,
+    SamplingTensors,
     Verdict,
+    VerifyConfig,
     verify,
     warm_up,
 )
@@ -35,7 +35,7 @@ MAX_REQS_PER_CALL = 64
 
 
 class BurstRejectionSampler(RejectionSampler):
-    """Verifies raw logits. Only requests with a processor take the base's fp32 copy."""
+    """Verifies raw logits. Only requests with a processor take vLLM's fp32 copy."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class BurstRejectionSampler(RejectionSampler):
     ):
         super().__init__(sampler, spec, device)
         self.trees, self.timer = trees, timer
-        self.rule = Rule(
+        self.rule = VerifyConfig(
             num_drafts=self.num_speculative_steps,
             block=self.use_block_verification,
             fp64=sampler.use_fp64_gumbel,
@@ -89,7 +89,7 @@ class BurstRejectionSampler(RejectionSampler):
         batch = Batch(ints, ints[:1].long(), ints, ints.long(), ints.long())
         logits = torch.zeros(1, states.vocab_size, dtype=dtype, device=device)
         for index in range(3):
-            self._draw(logits, batch, Kinds(index == 0, index == 1, index == 2))
+            self._draw(logits, batch, BatchKinds(index == 0, index == 1, index == 2))
 
     def needs_only_tokens(self, slots: np.ndarray, has_grammar: bool) -> bool:
         """Say whether all requests have trees, and want nothing but their tokens."""
@@ -187,13 +187,15 @@ class BurstRejectionSampler(RejectionSampler):
             batch.positions,
             batch.logits_indices,
         )
-        kinds = Kinds.of(states, batch.idx_mapping_np, logits.shape[1], False)
+        kinds = BatchKinds.of(states, batch.idx_mapping_np, logits.shape[1], False)
         return self._draw(logits, alone, kinds)
 
-    def _draw(self, logits: torch.Tensor, rows: Batch, kinds: Kinds) -> torch.Tensor:
+    def _draw(
+        self, logits: torch.Tensor, rows: Batch, kinds: BatchKinds
+    ) -> torch.Tensor:
         settings, rule = (
-            Settings.of(self.sampler.sampling_states),
-            Rule(1, fp64=self.rule.fp64),
+            SamplingTensors.of(self.sampler.sampling_states),
+            VerifyConfig(1, fp64=self.rule.fp64),
         )
         return verify(logits, rows, settings, None, rule, kinds).tokens[:, 0]
 
@@ -227,10 +229,10 @@ class BurstRejectionSampler(RejectionSampler):
         return verify(
             logits,
             batch,
-            Settings.of(states),
+            SamplingTensors.of(states),
             draft_logits.proposals if draft_logits else None,
             self.rule,
-            Kinds.of(states, slots, logits.shape[1], processed),
+            BatchKinds.of(states, slots, logits.shape[1], processed),
         )
 
     def _redo_processed(

@@ -2,7 +2,10 @@
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, spec_step_seed
-from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import Proposals, Settings
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
+    Proposals,
+    SamplingTensors,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.cutoff import (
     LONG_TILE,
     SHORT_TILE,
@@ -60,7 +63,7 @@ def propose_kernel(
     anchors_stride: tl.tensor,
     depth_ptr: tl.tensor,  # None, or which draft a request's only row is for
     names_ptr: tl.tensor,  # None, or [requests * K, vocabulary] the token of each logit
-    settings: Settings,
+    settings: SamplingTensors,
     summary: Summary,
     proposals: Proposals,
     drafts_ptr: tl.tensor,  # out [requests * K]

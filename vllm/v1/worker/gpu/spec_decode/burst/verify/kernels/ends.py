@@ -1,7 +1,11 @@
 """The first stage reads the batch, and the last writes the verdict, by request."""
 
 from vllm.triton_utils import tl, triton
-from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import Batch, Settings, Verdict
+from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
+    Batch,
+    SamplingTensors,
+    Verdict,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import columns as col
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.gumbel import rough_scores
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import (
@@ -21,7 +25,7 @@ def begin_kernel(
     logits_ptr: tl.tensor,  # [rows, vocabulary] None if no draft needs its score
     logits_stride: tl.tensor,
     batch: Batch,
-    settings: Settings,
+    settings: SamplingTensors,
     rates_ptr: tl.tensor,  # [K] or None
     work: Workspace,
     sizes: Sizes,

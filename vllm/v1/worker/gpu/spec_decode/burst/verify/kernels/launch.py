@@ -7,13 +7,13 @@ import torch
 
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
-    CANDIDATES,
+    MAX_CANDIDATES,
     Batch,
-    Kinds,
+    BatchKinds,
     Proposals,
-    Rule,
-    Settings,
+    SamplingTensors,
     Verdict,
+    VerifyConfig,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import columns as col
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import (
@@ -74,17 +74,17 @@ def _summary(
 def verify(
     logits: torch.Tensor,
     batch: Batch,
-    settings: Settings,
+    settings: SamplingTensors,
     proposals: Proposals | None,
-    rule: Rule,
-    kinds: Kinds,
+    rule: VerifyConfig,
+    kinds: BatchKinds,
 ) -> Verdict:
     assert logits.stride(1) == 1
     count, width, fp64 = len(batch.slots), rule.num_drafts + 1, rule.fp64
     any_sampled = kinds.filtered or kinds.unfiltered
     proposals = proposals if any_sampled else None
     sampled_drafts = proposals is not None
-    candidates = proposals.tokens.shape[2] if proposals else CANDIDATES
+    candidates = proposals.tokens.shape[2] if proposals else MAX_CANDIDATES
     sizes = _sizes(logits.shape[1], rule.num_drafts, SHORTLIST, candidates)
     chunks, source = sizes.chunks.value, (logits, logits.stride(0))
     new = partial(torch.empty, device=logits.device)
@@ -156,7 +156,7 @@ def sample_drafts(
     logits: torch.Tensor,
     slots: torch.Tensor,
     anchors: torch.Tensor,
-    settings: Settings,
+    settings: SamplingTensors,
     proposals: Proposals,
     fp64: bool,
     depth: torch.Tensor | None = None,
@@ -192,7 +192,7 @@ def sample_drafts(
 
 
 def warm_up(
-    rule: Rule,
+    rule: VerifyConfig,
     vocab_size: int,
     dtype: torch.dtype,
     sampled_drafts: bool,
@@ -204,11 +204,11 @@ def warm_up(
     proposals = None
     if sampled_drafts:
         probs = torch.zeros(
-            1, rule.num_drafts, CANDIDATES, dtype=torch.float32, device=device
+            1, rule.num_drafts, MAX_CANDIDATES, dtype=torch.float32, device=device
         )
         proposals = Proposals(probs.int(), probs)
     for processed, index in product((False, True), range(3)):
-        kinds = Kinds(index == 0, index == 1, index == 2, processed)
+        kinds = BatchKinds(index == 0, index == 1, index == 2, processed)
         if processed and kinds.filtered:
             continue
         logits = torch.zeros(
@@ -218,4 +218,6 @@ def warm_up(
         batch = Batch(
             ints, longs[:1], ints, longs, *(() if processed else (longs, ints, ints))
         )
-        verify(logits, batch, Settings.neutral(1, device), proposals, rule, kinds)
+        verify(
+            logits, batch, SamplingTensors.neutral(1, device), proposals, rule, kinds
+        )

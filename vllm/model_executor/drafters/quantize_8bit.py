@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.model_executor.kernels.burst.activations import FP8, Scaled, narrow
+from vllm.model_executor.kernels.burst.activations import FP8, Scaled, quantize
 from vllm.model_executor.kernels.burst.scaled_gemm import (
     ALIGNMENT,
     gated_gemm,
@@ -18,35 +18,35 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 
-ELEMENTS_A_PASS = 1 << 24
+ELEMENTS_PER_PASS = 1 << 24
 
 
-@torch.library.custom_op("burst::narrow_linear", mutates_args=())
-def narrow_linear(
+@torch.library.custom_op("burst::linear_8bit", mutates_args=())
+def linear_8bit(
     x: torch.Tensor,
     weight: torch.Tensor,
     scales: torch.Tensor,
     bias: torch.Tensor | None,
 ) -> torch.Tensor:
     """An op, so that compilation does not freeze the choice of kernel by rows."""
-    inputs = narrow(x.contiguous(), FP8 if weight.dtype == FP8 else x.dtype)
+    inputs = quantize(x.contiguous(), FP8 if weight.dtype == FP8 else x.dtype)
     return scaled_gemm(inputs, Scaled(weight, scales), bias, x.dtype)[0]
 
 
-narrow_linear.register_fake(
+linear_8bit.register_fake(
     lambda x, weight, scales, bias: x.new_empty(x.shape[0], weight.shape[0])
 )
 
 
 def _quantize(weight: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> None:
-    rows = max(ELEMENTS_A_PASS // weight.shape[1], 1)
+    rows = max(ELEMENTS_PER_PASS // weight.shape[1], 1)
     pieces = (tensor.split(rows) for tensor in (weight, values, scales))
     for source, *places in zip(*pieces, strict=True):
         for place, part in zip(places, Scaled.of(source, values.dtype), strict=True):
             place.copy_(part)
 
 
-class NarrowLinearMethod(UnquantizedLinearMethod):
+class Linear8BitMethod(UnquantizedLinearMethod):
     """Takes over a layer that was loaded unquantized. It has a scale for each row."""
 
     def __init__(self, dtype: torch.dtype):
@@ -65,7 +65,7 @@ class NarrowLinearMethod(UnquantizedLinearMethod):
 
         def load(_: nn.Parameter, *args: Any, **named: Any) -> None:
             """An update may cover a few rows. The others come back as they were."""
-            wide.data = Scaled(weight.data, scales.data).widened()
+            wide.data = Scaled(weight.data, scales.data).dequantize()
             try:
                 wide.weight_loader(wide, *args, **named)
                 _quantize(wide.data, weight.data, scales.data)
@@ -80,11 +80,11 @@ class NarrowLinearMethod(UnquantizedLinearMethod):
     def apply(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        flat = narrow_linear(x.flatten(0, -2), layer.weight, layer.weight_scale, bias)
+        flat = linear_8bit(x.flatten(0, -2), layer.weight, layer.weight_scale, bias)
         return flat.unflatten(0, x.shape[:-1])
 
 
-def narrow_layers(model: nn.Module, names: set[str], dtype: torch.dtype) -> int:
+def quantize_layers(model: nn.Module, names: set[str], dtype: torch.dtype) -> int:
     """Converts the unquantized projections with these names, and counts them."""
     layers = [
         layer
@@ -95,7 +95,7 @@ def narrow_layers(model: nn.Module, names: set[str], dtype: torch.dtype) -> int:
         and not any(side % ALIGNMENT for side in layer.get_parameter("weight").shape)
     ]
     for layer in layers:
-        layer.quant_method = NarrowLinearMethod(dtype)
+        layer.quant_method = Linear8BitMethod(dtype)
         layer.quant_method.process_weights_after_loading(layer)
     return len(layers)
 
@@ -103,14 +103,14 @@ def narrow_layers(model: nn.Module, names: set[str], dtype: torch.dtype) -> int:
 def input_dtype(layer: Any) -> torch.dtype:
     """What `project` wants, so that the kernel before it can write just that."""
     method = layer.quant_method
-    if isinstance(method, NarrowLinearMethod) and method.dtype == FP8:
+    if isinstance(method, Linear8BitMethod) and method.dtype == FP8:
         return FP8
     return layer.params_dtype
 
 
 def project(layer: Any, x: Scaled, may_split: bool = False) -> torch.Tensor:
     """[parts, rows, outputs] of any linear layer: one part unless `may_split`."""
-    if not isinstance(layer.quant_method, NarrowLinearMethod):
+    if not isinstance(layer.quant_method, Linear8BitMethod):
         out = layer(x.values)
         return (out[0] if layer.return_bias else out)[None]
     reduces = isinstance(layer, RowParallelLinear) and layer.tp_size > 1
@@ -126,7 +126,7 @@ def project(layer: Any, x: Scaled, may_split: bool = False) -> torch.Tensor:
 
 def project_gated(layer: Any, x: Scaled, dtype: torch.dtype) -> Scaled:
     """The activation of an MLP, from its merged gate and up projections."""
-    if not isinstance(layer.quant_method, NarrowLinearMethod):
-        return narrow(project(layer, x)[0], dtype, gated=True)
+    if not isinstance(layer.quant_method, Linear8BitMethod):
+        return quantize(project(layer, x)[0], dtype, gated=True)
     weight = Scaled(layer.weight, layer.weight_scale)
     return gated_gemm(x, weight, layer.params_dtype, dtype)

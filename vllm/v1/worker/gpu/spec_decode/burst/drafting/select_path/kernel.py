@@ -1,27 +1,31 @@
-"""One launch does the whole walk, with one program for each request.
+"""One launch selects the whole path, with one program for each request.
 
-It scores only the links that leave the token it has just chosen.
+It scores only the bigrams that start with the token it has just chosen.
 """
 
 from typing import NamedTuple
 
 import torch
 
-from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
+from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, spec_step_seed
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path.inputs import (
+    Anchors,
+    DraftSampling,
+    SelectedPath,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.verify.inputs import (
     FP32_MAX,
     Proposals,
-    Settings,
+    SamplingTensors,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels.work import clean
 from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import DRAFT_STREAM
-from vllm.v1.worker.gpu.spec_decode.burst.walk.inputs import Anchors, Draws, Path
 
-SELECTOR = tl.constexpr(LinkKind.SELECTOR.value)
-GATED = tl.constexpr(LinkKind.GATED.value)
-RNN = tl.constexpr(LinkKind.RNN.value)
+SELECTOR = tl.constexpr(BigramKind.SELECTOR.value)
+GATED = tl.constexpr(BigramKind.GATED.value)
+RNN = tl.constexpr(BigramKind.RNN.value)
 # A 2D tile has TILE elements, and a warp holds WARP_TILE. No sweep is on record.
 TILE, WARP_TILE = 16384, 1024
 # The table's rows lie far apart, so more of them are fetched at once.
@@ -88,7 +92,7 @@ def _clamp(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _mixed(
-    links: Links,
+    bigram: BigramHead,
     context: tl.tensor,
     row: tl.tensor,
     state: tl.tensor,
@@ -97,9 +101,9 @@ def _mixed(
 ) -> tl.tensor:
     """Returns one gate's input: context + W @ embedding (+ U @ state, for an RNN)."""
     total = _load_vector(context + PART * dims.rank, dims)
-    total += _apply(links.from_previous, row, dims, PART)
+    total += _apply(bigram.from_previous, row, dims, PART)
     if dims.kind == RNN:
-        total += _apply(links.from_state, state, dims, PART)
+        total += _apply(bigram.from_state, state, dims, PART)
     return total
 
 
@@ -126,19 +130,19 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _query(
-    links: Links, token: tl.tensor, state: tl.tensor, at: tl.tensor, dims: Dims
+    bigram: BigramHead, token: tl.tensor, state: tl.tensor, at: tl.tensor, dims: Dims
 ) -> tuple[tl.tensor, tl.tensor]:
-    query = _load_vector(links.previous + _clamp(token, dims.vocab) * dims.rank, dims)
+    query = _load_vector(bigram.previous + _clamp(token, dims.vocab) * dims.rank, dims)
     if dims.kind == SELECTOR:
-        query *= _load_vector(links.context + at * dims.rank, dims)
+        query *= _load_vector(bigram.context + at * dims.rank, dims)
     if dims.kind == GATED:
-        context = links.context + at * dims.rank
-        query *= tl.sigmoid(_mixed(links, context, query, state, dims, 0))
+        context = bigram.context + at * dims.rank
+        query *= tl.sigmoid(_mixed(bigram, context, query, state, dims, 0))
     if dims.kind == RNN:
-        context = links.context + at * 3 * dims.rank
-        gate = tl.sigmoid(_mixed(links, context, query, state, dims, 0))
-        update = _tanh(_mixed(links, context, query, state, dims, 1))
-        query = _tanh(_mixed(links, context, query, state, dims, 2))
+        context = bigram.context + at * 3 * dims.rank
+        gate = tl.sigmoid(_mixed(bigram, context, query, state, dims, 0))
+        update = _tanh(_mixed(bigram, context, query, state, dims, 1))
+        query = _tanh(_mixed(bigram, context, query, state, dims, 2))
         state = update + gate * (state - update)
     return query, state
 
@@ -150,7 +154,7 @@ def _propose(
     tokens: tl.tensor,
     slot: tl.tensor,
     depth: tl.tensor,
-    settings: Settings,
+    settings: SamplingTensors,
     proposals: Proposals,
     dims: Dims,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -192,15 +196,15 @@ def _propose(
 
 
 @triton.jit
-def _walk_kernel(
+def _select_path_kernel(
     shortlist: Shortlist,
-    links: Links,
+    bigram: BigramHead,
     anchors: Anchors,
     token_stride: tl.tensor,
     position_stride: tl.tensor,
-    settings: Settings,  # None for greedy drafts
+    settings: SamplingTensors,  # None for greedy drafts
     proposals: Proposals,
-    out: Path,
+    out: SelectedPath,
     dims: Dims,
     FP64: tl.constexpr,
 ) -> None:
@@ -214,10 +218,10 @@ def _walk_kernel(
     state = tl.zeros([dims.padded_rank], tl.float32)
     for depth in range(dims.length):
         at = request * dims.length + depth
-        query, state = _query(links, token, state, at, dims)
+        query, state = _query(bigram, token, state, at, dims)
         rows = shortlist.rows + at * dims.size
         bias = _products(
-            links.following,
+            bigram.following,
             rows,
             query,
             dims,
@@ -227,7 +231,7 @@ def _walk_kernel(
             dims.table_tile,
         )
         x = tl.load(shortlist.logits + at * dims.size + lane, exists, float("-inf"))
-        x = clean(x + bias * links.scale)
+        x = clean(x + bias * bigram.scale)
         stored = out.scores + at * dims.size
         tl.store(stored + lane, x, exists)
         tokens = _clamp(tl.load(rows + lane, exists, 0), dims.head_rows)
@@ -255,15 +259,17 @@ def _walk_kernel(
         tl.store(out.tokens + at, token)
 
 
-def _dims(shortlist: Shortlist, links: Links, length: int, candidates: int) -> Dims:
-    size, rank = shortlist.rows.shape[1], links.previous.shape[1]
+def _dims(
+    shortlist: Shortlist, bigram: BigramHead, length: int, candidates: int
+) -> Dims:
+    size, rank = shortlist.rows.shape[1], bigram.previous.shape[1]
     padded_size, padded_rank = map(triton.next_power_of_2, (size, rank))
-    weight = links.from_previous
+    weight = bigram.from_previous
     sizes = dict(
-        kind=links.kind.value,
+        kind=bigram.kind.value,
         length=length,
-        vocab=len(links.previous),
-        head_rows=len(links.following),
+        vocab=len(bigram.previous),
+        head_rows=len(bigram.following),
         rank=rank,
         padded_rank=padded_rank,
         size=size,
@@ -277,23 +283,23 @@ def _dims(shortlist: Shortlist, links: Links, length: int, candidates: int) -> D
     return Dims(**{name: tl.constexpr(value) for name, value in sizes.items()})
 
 
-def walk(
+def select_path(
     shortlist: Shortlist,
-    links: Links,
+    bigram: BigramHead,
     anchors: Anchors,
-    draws: Draws | None,
-    out: Path,
+    draws: DraftSampling | None,
+    out: SelectedPath,
 ) -> None:
     dense: list[torch.Tensor | None] = [*shortlist, *out, anchors.slots]
-    dense += [links.previous, links.following, links.context]
+    dense += [bigram.previous, bigram.following, bigram.context]
     assert all(tensor is None or tensor.is_contiguous() for tensor in dense)
     settings, proposals, fp64 = draws or (None, None, False)
     candidates = proposals.tokens.shape[2] if proposals else 0
-    dims = _dims(shortlist, links, out.tokens.shape[1], candidates)
-    rows = dims.table_tile if links.from_previous is None else dims.weight_tile
-    _walk_kernel[(len(anchors.slots),)](
+    dims = _dims(shortlist, bigram, out.tokens.shape[1], candidates)
+    rows = dims.table_tile if bigram.from_previous is None else dims.weight_tile
+    _select_path_kernel[(len(anchors.slots),)](
         shortlist,
-        links._replace(kind=None, scale=float(links.scale)),  # type: ignore[arg-type]
+        bigram._replace(kind=None, scale=float(bigram.scale)),  # type: ignore[arg-type]
         anchors,
         anchors.tokens.stride(0),
         anchors.positions.stride(0),

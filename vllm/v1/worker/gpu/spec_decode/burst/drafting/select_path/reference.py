@@ -1,27 +1,31 @@
-"""The walk in plain PyTorch runs on any device. It needs no fp64 unless asked to."""
+"""The PyTorch reference runs on any device. It needs no fp64 unless asked to."""
 
 import torch
 
-from vllm.model_executor.drafters.links import LinkKind, Links, Shortlist
+from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path.inputs import (
+    Anchors,
+    DraftSampling,
+    SelectedPath,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
 from vllm.v1.worker.gpu.spec_decode.burst.verify.reference import clean, draft_logits
-from vllm.v1.worker.gpu.spec_decode.burst.walk.inputs import Anchors, Draws, Path
 
 
 def _query(
-    links: Links, row: torch.Tensor, state: torch.Tensor, at: slice
+    bigram: BigramHead, row: torch.Tensor, state: torch.Tensor, at: slice
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the query after the token whose embedding is `row`, and the new state."""
-    if links.context is None:
+    if bigram.context is None:
         return row, state
-    mixed = links.context[at].float()
-    for x, weight in ((row, links.from_previous), (state, links.from_state)):
+    mixed = bigram.context[at].float()
+    for x, weight in ((row, bigram.from_previous), (state, bigram.from_state)):
         if weight is not None:
             mixed = mixed + x @ weight.float().T
-    if links.kind == LinkKind.RNN:
+    if bigram.kind == BigramKind.RNN:
         gate, update, out = mixed.chunk(3, 1)
         return out.tanh(), update.tanh().lerp(state, gate.sigmoid())
-    return row * (mixed.sigmoid() if links.kind == LinkKind.GATED else mixed), state
+    return row * (mixed.sigmoid() if bigram.kind == BigramKind.GATED else mixed), state
 
 
 def _draw(
@@ -29,7 +33,7 @@ def _draw(
     tokens: torch.Tensor,
     anchors: Anchors,
     depth: int,
-    draws: Draws,
+    draws: DraftSampling,
 ) -> torch.Tensor:
     """Returns an index into each shortlist. Proposals are listed likeliest first."""
     slots, width = anchors.slots, draws.proposals.tokens.shape[2]
@@ -50,24 +54,24 @@ def _draw(
     return (x + gumbels).argmax(1)
 
 
-def walk(
+def select_path(
     shortlist: Shortlist,
-    links: Links,
+    bigram: BigramHead,
     anchors: Anchors,
-    draws: Draws | None,
-    out: Path,
+    draws: DraftSampling | None,
+    out: SelectedPath,
 ) -> None:
     count, length = len(anchors.slots), out.tokens.shape[1]
-    rows = shortlist.rows.clamp(0, len(links.following) - 1)
+    rows = shortlist.rows.clamp(0, len(bigram.following) - 1)
     tokens = rows if shortlist.d2t is None else rows + shortlist.d2t[rows]
     token = anchors.tokens
-    state = shortlist.logits.new_zeros(count, links.previous.shape[1])
+    state = shortlist.logits.new_zeros(count, bigram.previous.shape[1])
     for depth in range(length):
         at = slice(depth, count * length, length)
-        row = links.previous[token.clamp(0, len(links.previous) - 1)].float()
-        query, state = _query(links, row, state, at)
-        bias = (links.following[rows[at]].float() @ query[..., None])[..., 0]
-        out.scores[at] = scores = clean(shortlist.logits[at] + links.scale * bias)
+        row = bigram.previous[token.clamp(0, len(bigram.previous) - 1)].float()
+        query, state = _query(bigram, row, state, at)
+        bias = (bigram.following[rows[at]].float() @ query[..., None])[..., 0]
+        out.scores[at] = scores = clean(shortlist.logits[at] + bigram.scale * bias)
         if draws is None:
             place = scores.argmax(1)
         else:

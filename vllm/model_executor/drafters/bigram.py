@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 
-class LinkKind(IntEnum):
+class BigramKind(IntEnum):
     """The query, where e is the previous token's row and c the position's context."""
 
     VANILLA = 0  # e
@@ -19,8 +19,8 @@ class LinkKind(IntEnum):
     RNN = 3  # tanh(out), where [gate, update, out] = c + W e + U state
 
 
-class Links(NamedTuple):
-    kind: LinkKind
+class BigramHead(NamedTuple):
+    kind: BigramKind
     previous: torch.Tensor  # [vocabulary, rank]
     following: torch.Tensor  # [head rows, rank]
     # `parts` is 3 for RNN, and otherwise 1.
