@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(items):
         if item.path.parent.name in ("users", "engine") and item.path.name not in QUICK:
             item.add_marker("slow")
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+    items.sort(key=lambda item: item.path.name != "test_compile.py")
 
 
 def pytest_collection_finish():

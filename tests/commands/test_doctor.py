@@ -17,7 +17,7 @@ from vllm.entrypoints.burst.prompt_file import Prompt
 from vllm.model_executor.drafters.backbone import Backbone
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 
-pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("downloaded_smollm2")]
 GOOD, NEARLY, BAD = (Acceptance(h) for h in [(30, 30, 40), (33, 30, 37), (95, 5, 0)])
 SMALL = dict(
     dtype="float32",

@@ -22,7 +22,7 @@ from vllm.entrypoints.burst.prompt_file import read_prompts
 from vllm.model_executor.drafters.reference import ReferenceDrafter
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 
-pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("downloaded_smollm2")]
 TAPS, DEPTH = [1, 8, 15, 22, 28], 30
 TAPS_KEY = "dflash_config.target_layer_ids"
 
@@ -81,7 +81,7 @@ def plant(tmp_path):
 @pytest.fixture
 def one_fault(monkeypatch):
     """Spares the search for a second, and most of the mask tokens."""
-    monkeypatch.setattr(f"{SecondOpinion.__module__}.MOST_MASK_TOKENS", 2)
+    monkeypatch.setattr(f"{SecondOpinion.__module__}.MAX_MASK_TOKENS", 2)
     monkeypatch.setattr(search, "MOST_FAULTS", 1)
 
 

@@ -164,7 +164,7 @@ class TestTreesUnderABudget:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Budget, "width", lambda budget, load: next(widths))
             patch.setattr(
-                Budget, "rows", lambda b, load, _: load.requests * next(rows_each)
+                Budget, "rows", lambda b, load, _: load.num_reqs * next(rows_each)
             )
             yield
 
