@@ -27,7 +27,6 @@ OFFLOADING = dict(kv_offloading_size=1)
 def plan_for(target, draft, monkeypatch):
     def plan_for(options=None, spec=None, on_gpu=True, sm=90, **flags):
         card = dict(is_cuda=lambda: on_gpu, supports_fp8=lambda: sm >= 89)
-        card["has_device_capability"] = lambda wanted: sm >= wanted
         platform = Mock(wraps=resolve.current_platform, **card)
         monkeypatch.setattr(resolve, "current_platform", platform)
         spec = {"speculator_options": options} | (spec or {})
@@ -50,7 +49,10 @@ def plan_for(target, draft, monkeypatch):
         ({"token_trees": False}, {}, (True, False, "auto", 3), "says so"),
         (DRAFT_CHAINS, {}, (False, False, None, 3), "says so"),
         ({}, {"max_model_len": 60}, (True, True, "auto", 8), "max_model_len"),
-        ({}, {"pipeline_parallel_size": 2}, (True, False, None, 3), "pipeline"),
+        pytest.param(
+            *({}, {"pipeline_parallel_size": 2}, (True, False, None, 3), "pipeline"),
+            marks=pytest.mark.cpu_only,  # vLLM counts the GPUs.
+        ),
         ({}, {"enable_lora": True}, (True, True, None, 3), "LoRA"),
         ({}, OFFLOADING, (True, False, "auto", 3), "KV connector"),
         (
@@ -86,11 +88,10 @@ def test_stocks_own_tuning_keeps_chains(plan_for, tuning):
 
 
 def test_the_drafts_format_follows_the_card(plan_for):
-    cards = {}, {"sm": 80}, {"sm": 75}, {"on_gpu": False}
+    cards = {}, {"sm": 80}, {"on_gpu": False}
     found = [plan_for(**card).options for card in cards]
     assert [(each.draft_weights, each.draft_head) for each in found] == [
         ("fp8", "shortlist"),
-        ("int8", "shortlist"),
         ("original", "shortlist"),
         ("original", "full"),
     ]

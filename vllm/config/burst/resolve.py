@@ -182,13 +182,11 @@ def _choose_draft_formats(options: Options) -> Options:
     """Without a GPU, the original weights and the full head are the fast ones."""
     weights, head = options.draft_weights, options.draft_head
     on_gpu = current_platform.is_cuda()
-    if on_gpu and weights in ("auto", "fp8") and not current_platform.supports_fp8():
-        if weights == "fp8":
-            raise ValueError('This GPU has no FP8. Set draft_weights to "int8".')
-        # Before Ampere, Triton multiplies int8 weights without tensor cores.
-        weights = "int8" if current_platform.has_device_capability(80) else "original"
-    if weights == "auto":
-        weights = "fp8" if on_gpu else "original"
+    has_fp8 = on_gpu and current_platform.supports_fp8()
+    if weights == "fp8" and on_gpu and not has_fp8:
+        raise ValueError('This GPU has no FP8. Set draft_weights to "int8".')
+    if weights == "auto":  # Int8 is no default, since it loses above 128 rows.
+        weights = "fp8" if has_fp8 else "original"
     if head == "auto":
         head = "shortlist" if on_gpu else "full"
     return replace(options, draft_weights=weights, draft_head=head)
