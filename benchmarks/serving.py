@@ -142,7 +142,9 @@ def choose_prompts(gsm8k, spec_bench, tokenizer):
 
 def agreement(source, prompts, replies):
     """Give the part of the replies' tokens that the small model chooses in fp32."""
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, use_kernels=False
+    )
     same = []
     for index, reply in replies.items():
         with torch.no_grad():

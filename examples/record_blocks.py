@@ -113,7 +113,9 @@ def main():
     lines = "\n".join(path.read_text("utf-8-sig") for path in args.replies).split("\n")
     pairs = [json.loads(line) for line in lines if line.strip()]
     pairs = [pair for pair in pairs if len(pair["reply"]) > 1]
-    target = AutoModelForCausalLM.from_pretrained(args.target, dtype=DTYPE).to(DEVICE)
+    target = AutoModelForCausalLM.from_pretrained(
+        args.target, dtype=DTYPE, use_kernels=False
+    ).to(DEVICE)
     draft = Draft(args.draft, target).to(DEVICE)
     torch.set_default_device(DEVICE)
     # Tokenizers number frequent tokens first, which settles ties between the counts.

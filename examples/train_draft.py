@@ -204,7 +204,9 @@ def main():
     pairs = [json.loads(line) for line in lines if line.strip()]
     texts = [(torch.tensor(p["prompt"] + p["reply"]), len(p["prompt"])) for p in pairs]
     print(f"{len(pairs)} replies, {sum(len(p['reply']) for p in pairs)} tokens")
-    target = AutoModelForCausalLM.from_pretrained(args.target, dtype=torch.bfloat16)
+    target = AutoModelForCausalLM.from_pretrained(
+        args.target, dtype=torch.bfloat16, use_kernels=False
+    )
     target.to(DEVICE).requires_grad_(False)
     counts = torch.cat([t[n:] for t, n in texts]).bincount(
         minlength=target.config.vocab_size

@@ -193,7 +193,9 @@ def main():
     blocks = torch.load(args.blocks, DEVICE, weights_only=True)
     args.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    target = AutoModelForCausalLM.from_pretrained(args.target, dtype=DTYPE)
+    target = AutoModelForCausalLM.from_pretrained(
+        args.target, dtype=DTYPE, use_kernels=False
+    )
     torch.set_default_device(DEVICE)
 
     head = Head(args.method, *token_features(target.requires_grad_(False).to(DEVICE)))

@@ -14,6 +14,7 @@ from transformers import Qwen3Config
 from tests.support.engines import configure
 from tests.support.tiny import DFLASH2, edit
 from vllm.config import ModelConfig
+from vllm.config.burst.plan import get_plan
 from vllm.model_executor.drafters import checkpoint, description
 from vllm.model_executor.drafters.description import (
     DRAFT_ARCHITECTURES,
@@ -223,7 +224,7 @@ def test_a_file_of_torch_save_passes_if_it_is_whole(target, copy, tensors, name)
     (copy / "model.safetensors").unlink()
     for zipped in (False, True):
         torch.save(tensors, copy / name, _use_new_zipfile_serialization=zipped)
-        assert configure(target, copy).num_speculative_tokens == 3
+        assert get_plan(configure(target, copy)).depth == 3
     for kept in (1000, 0):
         (copy / name).write_bytes((copy / name).read_bytes()[:kept])
         with pytest.raises(ValueError, match=f"{name} is cut short or damaged"):
@@ -238,7 +239,7 @@ def test_only_the_shards_in_the_index_count(target, copy, tensors):
     (copy / "model.safetensors.index.json").write_text(
         json.dumps({"weight_map": files})
     )
-    assert configure(target, copy).num_speculative_tokens == 3
+    assert get_plan(configure(target, copy)).depth == 3
     (copy / "1.safetensors").unlink()
     with pytest.raises(ValueError, match=r"1\.safetensors is missing"):
         configure(target, copy)
@@ -258,7 +259,7 @@ def test_only_the_shards_in_the_index_count(target, copy, tensors):
 )
 def test_k_is_lowered_to_the_trained_block(target, copy, caplog, changes, asked, given):
     edit(copy, changes)
-    assert configure(target, copy, asked).num_speculative_tokens == given
+    assert get_plan(configure(target, copy, asked)).depth == given
     assert (f"from {asked} to {given}," in caplog.text) == (given < asked)
 
 
@@ -279,7 +280,7 @@ def test_k_is_lowered_in_the_speculators_format_but_not_for_stock(
     target, copy, monkeypatch
 ):
     as_speculators(copy, {}, block_size=5)
-    assert configure(target, copy, 15).num_speculative_tokens == 4
+    assert get_plan(configure(target, copy, 15)).depth == 4
     monkeypatch.setenv("VLLM_BURST", "0")
     assert configure(target, copy, 15).num_speculative_tokens == 15
 

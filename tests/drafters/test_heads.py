@@ -6,6 +6,7 @@ import torch
 from tests.support import tiny
 from tests.support.engines import configure
 from tests.support.speculators_drafts import SpeculatorsOracle
+from vllm.config.burst.plan import get_plan
 from vllm.model_executor.drafters.description import DraftDescription, UnsupportedDraft
 
 
@@ -67,7 +68,7 @@ def test_dsparks_k_is_at_most_what_it_was_trained_for(
     target, tmp_path, from_anchor, trained, asked
 ):
     folder = save(target, tmp_path, "dspark", sample_from_anchor=from_anchor)
-    assert start(target, folder, "dspark", asked).num_speculative_tokens == trained
+    assert get_plan(start(target, folder, "dspark", asked)).depth == trained
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from tests.support import ROOT
 from vllm.model_executor.drafters.shipped import FOLDERS, SHIPPED_DRAFTS, with_backbone
 
 
@@ -18,7 +17,7 @@ def cache(tmp_path, monkeypatch):
 def test_a_folder_is_made_only_when_it_is_asked_for(cache):
     assert list(SHIPPED_DRAFTS) == ["dflash", "dflash2", "dspark"]
     assert "dspark" in SHIPPED_DRAFTS and "eagle" not in SHIPPED_DRAFTS
-    assert SHIPPED_DRAFTS["dflash"].is_relative_to(ROOT)
+    assert SHIPPED_DRAFTS["dflash"] == FOLDERS["dflash"]
     assert not cache.exists()
     assert SHIPPED_DRAFTS["dspark"].is_relative_to(cache)
 

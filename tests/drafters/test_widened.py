@@ -31,7 +31,7 @@ def test_logits_of_target_and_draft(draft, tmp_path):
     save_file(tensors, target / "model.safetensors", {"format": "pt"})
 
     [text] = tiny.prompts(30)
-    wide = MistralForCausalLM.from_pretrained(target)
+    wide = MistralForCausalLM.from_pretrained(target, use_kernels=False)
     ours, expected = (model(torch.tensor([text])).logits[0] for model in (wide, small))
     assert relative_error(ours[:, : tiny.VOCAB], expected) < 1e-4
     assert relative_error(ours[:, -1], expected[:, 7]) < 1e-4

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import run, tiny
 from tests.support.engines import (
+    NO_DRAFT,
     ON_GPU,
     OUR_DFLASH2,
     counter,
@@ -67,13 +68,17 @@ def test_the_defaults_compiled_and_with_no_wait_for_the_gpu(predictable_pair, ca
     options = dict(compilation_config={}, kv_cache_dtype=cache, max_model_len=512)
     options["dtype"] = "float16" if cache == "auto" else "bfloat16"
     (target, draft), prompts = predictable_pair, tiny.prompts(300, 3, 70, 20, 9)
-    with engine(target, dflash(draft), skip_tokenizer_init=True, **options) as llm:
+    params, least = [greedy(40 + 30 * n) for n in range(5)], 0.97
+    options["skip_tokenizer_init"] = True
+    if cache == "fp8":  # It flips many close choices, with no draft too.
+        with engine(target, None, NO_DRAFT, **options | {"enforce_eager": True}) as llm:
+            least = agreement(Oracle(target), generate(llm, prompts, params)) - 0.08
+    with engine(target, dflash(draft), **options) as llm:
         assert llm.collective_rpc("has_trees") == [True]
         assert llm.collective_rpc("draft_formats") == [("fp8", "shortlist")]
         llm.collective_rpc("forbid_synchronization")
-        outputs = generate(llm, prompts, [greedy(40 + 30 * n) for n in range(5)])
-        # An FP8 cache moves logits enough to flip about one choice in ten.
-        assert agreement(Oracle(target), outputs) > (0.97 if cache == "auto" else 0.8)
+        outputs = generate(llm, prompts, params)
+        assert agreement(Oracle(target), outputs) > least
         assert counter(llm, "spec_decode_num_accepted_tokens") > 200
         generate(llm, prompts, SamplingParams(top_p=0.9, max_tokens=30, logprobs=1))
         forced = generate(llm, prompts, greedy(150, allowed_token_ids=[3, 5]))

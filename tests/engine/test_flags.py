@@ -87,9 +87,10 @@ def test_drawn_flags_and_requests(predictable_pair, seed):
         raise
 
 
-def test_a_dummy_run_fits_the_drafts_buffers(predictable_pair):
-    """vLLM's last dummy run has uneven requests here, and replays a tree's graph."""
+def test_the_warm_ups_fit_the_drafts_buffers(predictable_pair):
+    """One has all 50 requests, and the last is uneven and replays a tree's graph."""
     flags = dict(max_num_batched_tokens=100, max_num_seqs=50, max_model_len=400)
+    flags["kernel_config"] = {"enable_jit_warmup": True}
     spec = dflash(predictable_pair[1])
     check(predictable_pair, flags | {"graphs": True}, spec, [(0, 1), (1, 5)])
 

@@ -55,7 +55,8 @@ def test_as_target_and_draft(pair, scheme, kept, bound):
     assert error_of(Oracle(*pair), target, dflash(draft)) < bound
 
 
-def test_small_batches_keep_their_activations_precision(pair):
+def test_small_batches_keep_their_activations_precision(pair, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")  # It would requantize weights.
     target = quantize(pair[0], fp8_block)
     options = EXACT | dict(small_batch_linear=True, linear_crossover=64)
     spec = dflash(pair[1], speculator_options=options)

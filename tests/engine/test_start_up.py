@@ -39,8 +39,8 @@ SETTINGS = {
         for name, each in VLLM_DEFAULTS.items()
         for k in (7, 15)
     },
-    # With these, vLLM's last dummy run has more than one row a request.
-    "512 tokens, 1024 requests": (80, 512, 1024, 7),
+    # With these, vLLM's warm-ups have more requests than a draft pass holds.
+    "512 tokens, 512 requests": (80, 512, 512, 7),
     "2048 tokens, 1024 requests": (80, 2048, 1024, 7),
     "1024 tokens, 256 requests": (80, 1024, 256, 7),
     "1000 tokens, 333 requests": (80, 1000, 333, 7),

@@ -136,6 +136,9 @@ def test_an_engine_that_finds_no_trees_is_sized_for_chains(
     with engine(target, dflash(draft, 4), **options) as llm:
         assert llm.collective_rpc("has_trees") == [False]
         assert llm.collective_rpc("max_drafts") == [4]
+        graphs = llm.llm_engine.vllm_config.compilation_config
+        stocks_limit = graphs.max_prefill_cudagraph_capture_tokens
+        assert graphs.max_decode_cudagraph_capture_tokens == stocks_limit > 0
         assert replies(decode(llm, 3)) == replies([*plain[:3], plain[-1]])
     assert "token_trees: off, since the attention backend is" in caplog.text
     assert "verify_budget: auto, 0 to 4 drafts a request" in caplog.text

@@ -16,7 +16,11 @@ from vllm.platforms.portable.platform import PortablePlatform
 from vllm.platforms.portable.worker import PortableWorker
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.gpu.warmup import (
+    preserve_serving_state,
+    run_kv_cache_sizing_warmup,
+    warmup_kernels,
+)
 
 FULL = CUDAGraphMode.FULL
 
@@ -56,6 +60,10 @@ class GraphWorker(PortableWorker, Probe):
         runner, scheduler = self.model_runner, self.scheduler_config
         if self.vllm_config.kernel_config.enable_jit_warmup:
             warmup_kernels(runner, self.execute_model, self.sample_tokens)
+            with preserve_serving_state(runner):
+                run_kv_cache_sizing_warmup(
+                    runner, self.execute_model, self.sample_tokens
+                )
         runner.capture_model()
         runner._dummy_run(min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens))
         return super().compile_or_warm_up_model()

@@ -7,13 +7,17 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 class Oracle:
     def __init__(self, target, draft=None):
-        self.target = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+        self.target = AutoModelForCausalLM.from_pretrained(
+            target, dtype=torch.float32, use_kernels=False
+        )
         if draft:
             second = AutoConfig.from_pretrained(draft).architectures == [
                 "DFlash2DraftModel"
             ]
             model = DFlash2DraftModel if second else DFlashDraftModel
-            self.draft = model.from_pretrained(draft, dtype=torch.float32)
+            self.draft = model.from_pretrained(
+                draft, dtype=torch.float32, use_kernels=False
+            )
 
     @torch.no_grad()
     def greedy(self, prompt, reply):

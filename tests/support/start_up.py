@@ -61,6 +61,15 @@ def main(side, target, draft, drafts, card_gib, flags):
 
     patch.object(mem_utils, "device_memory_info", own_card).start()
     patch.object(gpu_worker, "measure_kv_cache_blocks", take_little).start()
+
+    def size_within_the_draft(runner, *args, run=gpu_worker.run_kv_cache_sizing_warmup):
+        """Stock's draft has buffers for no more requests, and must give a baseline."""
+        fitting = min(runner.max_num_reqs, runner.max_num_tokens // (int(drafts) + 1))
+        with patch.object(runner, "max_num_reqs", fitting):
+            run(runner, *args)
+
+    if side == "stock":
+        gpu_worker.run_kv_cache_sizing_warmup = size_within_the_draft
     if side == "chains":  # As when the loaded target's backend cannot take trees.
         attention.KNOWN_IMPLS = ()
     llm = LLM(
@@ -81,6 +90,8 @@ def main(side, target, draft, drafts, card_gib, flags):
     ]
     lengths = [5] * runner.max_num_reqs + [900, 3000] * 4
     prompts = [list(range(index, index + n)) for index, n in enumerate(lengths)]
+    if side == "stock":  # Its top-p on flat logits would keep the others waiting.
+        prompts = prompts[-10:]
     for mix in kinds[:2], kinds:
         params = [mix[index % len(mix)] for index in range(len(prompts))]
         outputs = generate(llm, prompts, params)

@@ -14,7 +14,7 @@ from benchmarks.soak_requests import KINDS
 from tests.support import DEVICE, ROOT, run, user_environment
 
 pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
-SHARED_CARD = "--gpu-memory-utilization=0.05"
+SHARED_CARD = "--gpu-memory-utilization=0.05", "--kv-cache-memory-bytes=1G"
 QUESTION = "What is the capital of France?"
 
 
@@ -27,7 +27,7 @@ def log(tmp_path_factory):
 def server(log):
     flags = *soak.FLAGS, *soak.SMALL_CACHE, "--per-request-spec-decode-metrics=summary"
     # Many CPUs multiply in bf16 several times more slowly.
-    flags += ("--dtype=float32",) if DEVICE.type == "cpu" else (SHARED_CARD,)
+    flags += ("--dtype=float32",) if DEVICE.type == "cpu" else SHARED_CARD
     with serving([ROOT / "examples/serve.sh", *flags], log, user_environment()) as live:
         yield live
 

@@ -26,6 +26,8 @@ class EnginePlan:
     max_num_tokens: int
     # By the name of an option: why it is off, or lower than the user asked.
     causes: Mapping[str, str]
+    # True if trees have raised vLLM's limit on the size of a CUDA graph.
+    has_larger_graphs: bool = False
 
     @property
     def has_auto_budget(self) -> bool:

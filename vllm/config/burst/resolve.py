@@ -253,7 +253,7 @@ def _make_plan(
     )
 
 
-def _allow_tree_graphs(config: VllmConfig, plan: EnginePlan) -> None:
+def _allow_tree_graphs(config: VllmConfig, plan: EnginePlan) -> EnginePlan:
     """On most cards vLLM's graphs stop at 512 rows, and larger steps run eagerly."""
     compilation = config.compilation_config
     sizes = compilation.cudagraph_capture_sizes or []
@@ -270,6 +270,8 @@ def _allow_tree_graphs(config: VllmConfig, plan: EnginePlan) -> None:
         compilation.max_decode_cudagraph_capture_requests = min(
             config.scheduler_config.max_num_seqs, GRAPH_ROWS[-1] // (plan.depth + 1)
         )
+        return replace(plan, has_larger_graphs=True)
+    return plan
 
 
 def resolve_plan(config: VllmConfig) -> None:
@@ -280,8 +282,8 @@ def resolve_plan(config: VllmConfig) -> None:
     is_our_method = isinstance(spec.speculator_config, BurstConfig)
     asked = Options.parse(spec.speculator_options or {} if is_our_method else {})
     result = _why_stock(config, spec) or _make_plan(config, spec, asked)
-    setattr(spec, RESULT, result)
     if isinstance(result, EnginePlan):
         result.set_vllm_k(spec, result.max_drafts)
         if result.has_auto_budget and result.options.token_trees:
-            _allow_tree_graphs(config, result)
+            result = _allow_tree_graphs(config, result)
+    setattr(spec, RESULT, result)

@@ -128,7 +128,7 @@ def decode(
     texts: dict[str, list[Text]] = {name: [] for name in prompts}
     measured = {}
     with engines.running(arguments) as llm:
-        depth = llm.llm_engine.vllm_config.num_speculative_tokens
+        depth = engines.draft_depth(llm.llm_engine.vllm_config)
         params = SamplingParams(temperature=0, max_tokens=max_tokens, detokenize=False)
         encoded = {
             name: [engines.encode(llm, prompt, max_tokens) for prompt in each]

@@ -51,6 +51,7 @@ class Recorder:
             revision=source.revision,
             dtype=source.dtype,
             trust_remote_code=source.trust_remote_code,
+            use_kernels=False,  # On a GPU, the default needs a package that vLLM lacks.
         )
         self.target = cast(Any, target).to(device).requires_grad_(False)
 

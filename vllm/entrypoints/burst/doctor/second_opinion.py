@@ -12,6 +12,7 @@ from vllm.entrypoints.burst.doctor.recording import Lent, Recording
 from vllm.entrypoints.burst.doctor.replay import Replay, Wiring, read_draft
 from vllm.entrypoints.burst.doctor.search import find_faults
 from vllm.entrypoints.burst.doctor.suspects import Suspect, Suspects
+from vllm.entrypoints.burst.engines import draft_depth
 from vllm.model_executor.drafters import checkpoint
 from vllm.model_executor.drafters.description import restore_dropped_keys
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -51,7 +52,7 @@ class SecondOpinion:
         self.wiring, self.recordings = wiring_of(config), recordings
         saved = read_draft(source, config.load_config.download_dir)
         own = dict(checkpoint.read_tensors(saved.items(), self.wiring.draft))
-        self.replay = Replay(own, lent, config.num_speculative_tokens)
+        self.replay = Replay(own, lent, draft_depth(config))
         text = target.hf_text_config
         self.suspects = Suspects(
             get_hf_file_to_dict("config.json", source.model, source.revision),

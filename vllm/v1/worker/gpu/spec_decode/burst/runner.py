@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm.config import VllmConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.config.burst.methods import BurstConfig
 from vllm.config.burst.plan import get_plan
 from vllm.distributed import get_tp_group
@@ -70,12 +70,7 @@ class BurstModelRunner(GPUModelRunner):
         if speculator and not why_chains:
             why_chains = why_no_trees(self.vllm_config, self.model, self.device)
         if why_chains and plan.has_auto_budget:
-            # Chains need no more than the draft's depth, and vLLM sizes its warm-up,
-            # and so the memory that it keeps from the KV cache, by K.
-            plan.set_vllm_k(spec, plan.depth)
-            self.num_speculative_steps = plan.depth
-            drafts = self.req_states.draft_tokens
-            self.req_states.draft_tokens = drafts[:, : plan.depth].contiguous()
+            self._size_for_chains(spec)
         super()._init_runtime_state(
             eplb_models_added=eplb_models_added, load_dummy_weights=load_dummy_weights
         )
@@ -97,6 +92,17 @@ class BurstModelRunner(GPUModelRunner):
             )
         if get_tp_group().is_first_rank:
             self._log_plan(speculator, why_chains)
+
+    def _size_for_chains(self, spec: SpeculativeConfig) -> None:
+        """The warm-up and the graphs of trees would take memory from the KV cache."""
+        depth, compilation = self.plan.depth, self.compilation_config
+        self.plan.set_vllm_k(spec, depth)
+        self.num_speculative_steps = depth
+        drafts = self.req_states.draft_tokens
+        self.req_states.draft_tokens = drafts[:, :depth].contiguous()
+        if self.plan.has_larger_graphs:
+            rows = compilation.max_prefill_cudagraph_capture_tokens
+            compilation.max_decode_cudagraph_capture_tokens = rows
 
     def _log_plan(self, speculator: BurstSpeculator, why_chains: str | None) -> None:
         spec = speculator.speculative_config

@@ -207,12 +207,14 @@ class BlockSpeculator(BurstSpeculator):
 
         layers = [layer[:tokens] for layer in aux_hidden_states]
 
-        if skip_attn_for_dummy_run:  # Memory profiling: there is no cache yet.
+        # Memory profiling has no cache yet. The warm-up that sizes the cache may have
+        # more requests than the draft's buffers hold, which the scheduler never does.
+        if skip_attn_for_dummy_run or num_reqs > self.plan.max_num_reqs:
             self.model.model.write_context(
                 torch.cat(layers, 1), self.context_positions[:tokens], None
             )
-            self._draft(num_reqs, None, None)
-            return self.plan_drafts(self.draft_tokens[:num_reqs])
+            self._draft(min(num_reqs, self.plan.max_num_reqs), None, None)
+            return self.plan_drafts(self.draft_tokens[:num_reqs], wanted=False)
 
         # The draft is dense, so data-parallel ranks need not agree on its graph.
         wanted = num_speculative_tokens != 0

@@ -103,13 +103,17 @@ class BurstSpeculator(DraftModelSpeculator):
             if self.draft_logits is not None:
                 self.draft_logits.refresh_settings(sampler.sampling_states)
 
-    def propose(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def propose(
+        self, input_batch: InputBatch, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
         """Run the draft loop of the vLLM class that a subclass also extends."""
+        if input_batch.num_reqs > self.plan.max_num_reqs:  # Only a warm-up has so many.
+            return self.plan_drafts(self.draft_tokens[: input_batch.num_reqs], False)
         num_drafts = kwargs.get("num_speculative_tokens")
         if self.plan.has_auto_budget and num_drafts and num_drafts > 1:
             # That loop has graphs for the whole depth, and the runner cuts the drafts.
             kwargs["num_speculative_tokens"] = self.num_speculative_steps
-        drafts = super().propose(*args, **kwargs)  # type: ignore[safe-super]
+        drafts = super().propose(input_batch, *args, **kwargs)  # type: ignore[safe-super]
         return self.plan_drafts(drafts, num_drafts != 0)
 
     def plan_drafts(self, drafts: torch.Tensor, wanted: bool = True) -> torch.Tensor:
