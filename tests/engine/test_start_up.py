@@ -48,29 +48,32 @@ SETTINGS = {
 PEAK_GIB = 9  # Of one engine.
 
 
-@pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    target, draft = (tmp_path_factory.mktemp(name) for name in ("target", "draft"))
+def save_configs(folder):
     layers = dict(architectures=["Qwen3ForCausalLM"], num_hidden_layers=4)
-    Qwen3Config(**SHAPE, **layers).save_pretrained(target)
+    Qwen3Config(**SHAPE, **layers).save_pretrained(folder / "target")
     layers = dict(
         architectures=["DFlashDraftModel"], num_hidden_layers=1, block_size=16
     )
     taps = {"mask_token_id": 151_669, "target_layer_ids": [0, 2]}
-    Qwen3Config(**SHAPE, **layers, dflash_config=taps).save_pretrained(draft)
+    Qwen3Config(**SHAPE, **layers, dflash_config=taps).save_pretrained(folder / "draft")
 
-    def start(side, card, tokens, requests, drafts):
-        flags = json.dumps(dict(max_num_batched_tokens=tokens, max_num_seqs=requests))
-        module = "-m", "tests.support.start_up"
-        result = run(sys.executable, *module, side, target, draft, drafts, card, flags)
-        found = re.search(r"RESULT (\d+)", result.stdout)
-        assert found, result.stdout[-3000:] + result.stderr[-5000:]
-        return int(found[1])
 
+def start(folder, side, card, tokens, requests, drafts):
+    flags = json.dumps(dict(max_num_batched_tokens=tokens, max_num_seqs=requests))
+    module, pair = "tests.support.start_up", (folder / "target", folder / "draft")
+    result = run(sys.executable, "-m", module, side, *pair, drafts, card, flags)
+    found = re.search(r"RESULT (\d+)", result.stdout)
+    assert found, result.stdout[-3000:] + result.stderr[-5000:]
+    return int(found[1])
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    save_configs(folder := tmp_path_factory.mktemp("pair"))
     fitting = torch.cuda.mem_get_info()[0] // (PEAK_GIB << 30)
     with ThreadPoolExecutor(max(min(fitting, len(os.sched_getaffinity(0))), 1)) as pool:
         yield {
-            (name, side): pool.submit(start, side, *setting)
+            (name, side): pool.submit(start, folder, side, *setting)
             for name, setting in SETTINGS.items()
             for side in ("trees", "chains", "stock")
         }

@@ -92,7 +92,7 @@ def test_dflash_with_lookup(target, draft, plain):
         speculator_options=TREES
         | {"context_lookup": True, "draft_weights": "original", "draft_head": "full"},
     )
-    with engine(target, spec, **SMALL) as llm:
+    with engine(target, spec, graphs=True, **SMALL) as llm:
         assert llm.collective_rpc("has_trees") == [True]
         outputs = decode(llm)
         assert counter(llm, "num_preemptions") > 0
