@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 RANK, WIDTH, DROPOUT, BATCH, HELD_OUT_EVERY = 32, 384, 0.2, 1024, 10
 TARGET_TEMPERATURE, OFF_PATH = 0.25, 0.2
-SHRINK = 0.7  # of the links, after training. Held-out replies prefer it to 1.
+SHRINK = 0.7  # It scales the trained bigram scores. Held-out replies prefer it to 1.
 SHORTLISTS = {"dflash2": 16, "dspark": MAX_CANDIDATES}
 TAPS, GROUP = 2, 64
 
@@ -94,7 +94,7 @@ def loss_of(head, blocks):
     scores, confidence = head(blocks)
     size = scores.shape[2]
     correct = hits(blocks, scores).float()
-    # A position counts only if the walk gets there.
+    # A position counts only if the chosen path gets there.
     reached = F.pad(correct.cumprod(1)[:, :-1], (1, 0), value=1)
     weights = reached * (blocks["text"][:, 1:] >= 0) * blocks["weight"][:, None]
     taught = blocks["target_logits"][..., :size].float() / TARGET_TEMPERATURE

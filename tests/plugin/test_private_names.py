@@ -95,7 +95,7 @@ def parameters(function):
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
-def test_the_base_still_uses(owner, use):
+def test_vllm_still_uses(owner, use):
     assert use in inspect.getsource(owner)
 
 

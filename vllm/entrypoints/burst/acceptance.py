@@ -18,7 +18,7 @@ class Acceptance:
 
     @classmethod
     def of_counters(cls, steps: int, by_position: Sequence[int]) -> Self:
-        """From vLLM's metrics: how many steps accepted each position's draft."""
+        """vLLM's metrics count how many steps accepted each position's draft."""
         return cls(tuple(a - b for a, b in pairwise([steps, *by_position, 0])))
 
     def __sub__(self, other: Self) -> Self:

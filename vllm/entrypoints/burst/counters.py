@@ -25,7 +25,7 @@ def read_counters(llm: "LLM") -> Counter[str]:
 
 
 def read_acceptance(llm: "LLM") -> Acceptance:
-    """Of every step so far, summed over data-parallel engines."""
+    """Count every step so far, over all data-parallel engines."""
     name = "vllm:spec_decode_num_accepted_tokens_per_pos"
     vectors = [vars(m)["values"] for m in llm.get_metrics() if m.name == name]
     by_position = [sum(counts) for counts in zip_longest(*vectors, fillvalue=0)]

@@ -22,7 +22,7 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        """For a model with no chat template."""
+        """Join the messages, for a model that has no chat template."""
         return "\n\n".join(message["content"] for message in self.messages)
 
 

@@ -53,7 +53,7 @@ def cache_scales(layer: Any) -> list[torch.Tensor]:
 
 
 def _has_plain_pages(layer: Attention, device: torch.device) -> bool:
-    """Whether the backend keeps keys beside values, and plans from the device."""
+    """Say whether the backend keeps keys beside values, and plans on the device."""
     # The portable platform's backend has no name.
     return device.type == "cpu" or layer.attn_backend.get_name() in PLAIN_BACKENDS
 
@@ -212,7 +212,7 @@ class BlockAttention(nn.Module):
         k_norms: torch.Tensor,
         layers: Sequence[Destination],
     ) -> torch.Tensor:
-        """As `split`, with keys and values going straight to the cache."""
+        """Do as `split` does, but write keys and values straight to the cache."""
         attn, rope = self.attn, self.rope
         in_fp8 = attn.query_quant is not None and attn.impl.supports_quant_query_input
         rotation = Rotation(

@@ -100,7 +100,7 @@ class ReferenceDrafter:
         return rows if self.d2t is None else rows + self.d2t
 
     def path_inputs_of(self, hidden: torch.Tensor) -> tuple[Shortlist, BigramHead]:
-        """Of DFlash2 and DSpark, from [anchors * K, hidden size]."""
+        """Give what DFlash2 and DSpark choose from. `hidden` has anchors * K rows."""
         shape, tensors = self.draft.bigram, self.tensors
         assert shape is not None
         logits = self.logits(hidden)
@@ -193,7 +193,7 @@ class ReferenceDrafter:
 
 
 def _rope_frequencies(draft: DraftDescription) -> tuple[torch.Tensor, float]:
-    """Of each rotated pair, and the factor on the result."""
+    """Give the frequency of each rotated pair, and the factor on the result."""
     rope = draft.rope
     if (kind := rope.get("rope_type", "default")) != "default":
         config = Qwen3Config(

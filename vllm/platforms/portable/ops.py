@@ -81,6 +81,6 @@ def topk_sigmoid(
 def static_scaled_fp8_quant(
     out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, group: list[int] | None
 ) -> None:
-    """For one scale, or one for each row."""
+    """This takes one scale, or one for each row."""
     limit = torch.finfo(out.dtype).max
     out[: len(x)] = (x.float() / scale.view(-1, 1)).clamp(-limit, limit).to(out.dtype)

@@ -156,7 +156,7 @@ class Results:
 
 
 def _best(runs: list[Json]) -> list[Json]:
-    """At each concurrency, the fastest of the setups that we were to choose among."""
+    """Pick the fastest of the compared setups at each concurrency."""
     rivals = defaultdict(list)
     for run in runs:
         if run["engine"] in (PLAIN, OURS):

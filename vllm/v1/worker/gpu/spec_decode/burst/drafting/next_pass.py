@@ -10,7 +10,7 @@ COLUMNS = tl.constexpr(1024)
 
 
 class Drawn(NamedTuple):
-    """From each request's last row of a pass."""
+    """These come from each request's last row of a pass."""
 
     tokens: torch.Tensor  # [requests]
     positions: torch.Tensor  # [requests] of that row
