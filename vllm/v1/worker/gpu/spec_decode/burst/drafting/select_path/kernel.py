@@ -149,8 +149,7 @@ def _query(
 
 @triton.jit
 def _propose(
-    x: tl.tensor,
-    stored: tl.tensor,  # where `x` is in memory
+    stored: tl.tensor,  # where the candidates' scores are in memory
     tokens: tl.tensor,
     slot: tl.tensor,
     depth: tl.tensor,
@@ -163,12 +162,16 @@ def _propose(
     top_k = tl.minimum(tl.load(settings.top_k + slot), dims.candidates)
     top_k = tl.where(temperature == 0, 1, top_k)
     temperature = tl.where(temperature == 0, 1.0, temperature)
+
+    # Triton may compute a sum twice, and round it differently. A score would then be
+    # ranked behind itself, so both sides of each comparison are read from memory.
+    tl.debug_barrier()
+    lane = tl.arange(0, dims.padded_size)
+    x = tl.load(stored + lane, lane < dims.size, float("-inf"))
     top = tl.maximum(tl.max(x), -FP32_MAX)
 
     # A candidate's place in the order, and the mass ahead of it, need no sort.
-    lane = tl.arange(0, dims.padded_size)
     place, ahead = tl.zeros(x.shape, tl.int32), tl.zeros(x.shape, tl.float32)
-    tl.debug_barrier()
     for start in range(0, dims.size, dims.compare_tile):
         other = tl.arange(0, dims.compare_tile)[:, None] + start
         theirs = tl.load(stored + other, other < dims.size, float("-inf"))
@@ -241,9 +244,7 @@ def _select_path_kernel(
         if settings is None:
             choice = tl.argmax(x, 0)
         else:
-            x, kept = _propose(
-                x, stored, tokens, slot, depth, settings, proposals, dims
-            )
+            x, kept = _propose(stored, tokens, slot, depth, settings, proposals, dims)
             anchor = tl.load(anchors.positions + request * position_stride)
             _, choice = gumbel_noised_argmax(
                 x,
