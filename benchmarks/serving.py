@@ -1,7 +1,7 @@
 """Output tokens a second of a widened pair, on real prompts, against best stock.
 
 serving_sides.py has the pairs, the sides and the cases. An engine of the dense pair
-needs about 30 GiB, and as many as `--at-once` take turns on one GPU.
+needs up to 36 GiB, and as many as `--at-once` take turns on one GPU.
 """
 
 import argparse
@@ -226,7 +226,7 @@ def main():
     parser.add_argument(
         "--keep", type=Path, help="a folder to keep the pair's 19 GB in"
     )
-    parser.add_argument("--at-once", type=int, default=4, help="engines on the GPU")
+    parser.add_argument("--at-once", type=int, default=3, help="engines on the GPU")
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
     pair, source = PAIRS[args.pair], args.source or fetch_target()

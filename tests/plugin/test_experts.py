@@ -136,7 +136,8 @@ def test_dummy_weights_pass_the_trial(watch):
 def test_reloaded_weights_are_used(quantization, watch):
     old, new = small(quantization), small(quantization)
     counts, layer = watch(old), old.empty_layer()
-    reload.record_metadata_for_reloading(layer)
+    with torch.device(DEVICE):  # vLLM reloads the weights onto this one.
+        reload.record_metadata_for_reloading(layer)
     attach(old.load(layer))
     addresses = [layer.w13_weight.data_ptr(), layer.w2_weight_scale.data_ptr()]
     reload.initialize_layerwise_reload(layer)

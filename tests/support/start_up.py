@@ -47,6 +47,7 @@ def main(side, target, draft, drafts, card_gib, flags):
     from vllm import LLM, SamplingParams
     from vllm.utils import mem_utils
     from vllm.v1.worker import gpu_worker
+    from vllm.v1.worker.gpu import warmup
     from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import attention
 
     pynvml.nvmlInit()
@@ -62,14 +63,13 @@ def main(side, target, draft, drafts, card_gib, flags):
     patch.object(mem_utils, "device_memory_info", own_card).start()
     patch.object(gpu_worker, "measure_kv_cache_blocks", take_little).start()
 
-    def size_within_the_draft(runner, *args, run=gpu_worker.run_kv_cache_sizing_warmup):
+    def within_the_draft(tokens, prompts, length, pack=warmup._pack_prefill_lens):
         """Stock's draft has buffers for no more requests, and must give a baseline."""
-        fitting = min(runner.max_num_reqs, runner.max_num_tokens // (int(drafts) + 1))
-        with patch.object(runner, "max_num_reqs", fitting):
-            run(runner, *args)
+        fitting = json.loads(flags)["max_num_batched_tokens"] // (int(drafts) + 1)
+        return pack(tokens, min(prompts, fitting - 1), length)
 
     if side == "stock":
-        gpu_worker.run_kv_cache_sizing_warmup = size_within_the_draft
+        warmup._pack_prefill_lens = within_the_draft
     if side == "chains":  # As when the loaded target's backend cannot take trees.
         attention.KNOWN_IMPLS = ()
     llm = LLM(
