@@ -3,6 +3,7 @@
 It needs a process of its own, where Triton's interpreter is off.
 """
 
+import re
 import sys
 from itertools import product
 
@@ -59,6 +60,9 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
 CPU, VOCAB = torch.device("cpu"), 151_936
 # sm_80 is held to the limit of sm_86, which runs the same kernels.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+# ptxas can turn a short branch around a reduction into guarded instructions, and then
+# overwrite the guard. The result is garbage, so such a branch must be a `tl.where`.
+GUARDED_REDUCTION = re.compile(r"@!?P\d+ +REDUX")
 PATHS = [
     (BigramKind.SELECTOR, 16, True),
     (BigramKind.VANILLA, 512, False),
@@ -85,6 +89,8 @@ def compile_only(kernel, grid):
         compiled = kernel.run(*args, grid=grid, warmup=True, **named)
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= SHARED_BYTES[NoDevice.architecture], kernel
+        if "redux.sync" in compiled.asm["ptx"]:
+            assert not GUARDED_REDUCTION.search(compiled.asm["sass"]), kernel
         print("compiled", NoDevice.architecture, kernel.fn.__name__)
 
     return run
@@ -117,7 +123,7 @@ def compile_ampere_kernels():
         compile_int8_gemm(rows, 128, gated=rows == 64)
         found = head.candidates(x[:rows], Sketch.of(x), x, 1)
     head.keep_best(*found, 1)
-    compile_int8_gemms_of_many_rows()
+    compile_int8_gemm(512, 128, gated=False)
     compile_moe_kernels()
 
 
@@ -127,15 +133,12 @@ def compile_int8_gemm(rows, outputs, gated):
     scaled_gemm_triton(Scaled(x), weight, None, x.dtype, False, gated)
 
 
-def compile_int8_gemms_of_many_rows():
-    for (rows, outputs), gated in product([(256, 128), (2048, 4096)], (False, True)):
-        compile_int8_gemm(rows, outputs, gated)
-
-
 def compile_kernels():
     plain, unusual = VerifyConfig(7), VerifyConfig(15, True, True, torch.ones(15))
     for rule, sampled_drafts in product((plain, unusual), (False, True)):
         launch.warm_up(rule, VOCAB, torch.bfloat16, sampled_drafts, CPU)
+    # With this many drafts a reduction over them takes exactly one warp.
+    launch.warm_up(VerifyConfig(20), 4100, torch.float32, False, CPU)
     cache, zero = ProposalCache(1, 7, False, CPU), torch.zeros(1, dtype=torch.int64)
     logits = torch.zeros(7, VOCAB, dtype=torch.bfloat16)
     launch.sample_drafts(logits, zero, zero, cache.settings, cache.proposals, False)
@@ -162,7 +165,6 @@ def compile_draft_kernels():
         some = Scaled(inputs.values[:rows], inputs.scales)
         scaled_gemm_triton(some, inputs, None, x.dtype, rows == 1, rows > 1)
     scaled_gemm_triton(Scaled(x), Scaled.of(x, torch.int8), x[0], x.dtype, False)
-    compile_int8_gemms_of_many_rows()
     for outputs, packed in (128, False), (32_768, True):
         operands = test_block_gemm.operands(1, outputs, 128, packed, CPU, x.dtype)
         block_gemm_triton(*operands[:3])

@@ -138,8 +138,9 @@ def end_kernel(
             logits = logits_ptr + (tl.load(row + col.FIRST_ROW) + first) * logits_stride
             picks = tl.where(depth == first, _argmax_row(logits, sizes), picks)
             overflowed &= depth != first
-    if accepted < 0:
-        accepted = first_false(drawn & (picks == drafts), depth)
+    # This is no `if`, since ptxas miscompiles a short branch around a reduction.
+    matching = first_false(drawn & (picks == drafts), depth)
+    accepted = tl.where(accepted < 0, matching, accepted)
 
     emits = last >= 0
     output = tl.where(depth < accepted, drafts, picks)
