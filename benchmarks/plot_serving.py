@@ -15,10 +15,11 @@ def main():
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     for panel, kind in zip(panels, ("greedy", "sampled"), strict=True):
-        own = [rows[f"concurrency {load}, {kind}"] for load in LOADS]
+        loads = [load for load in LOADS if f"concurrency {load}, {kind}" in rows]
+        own = [rows[f"concurrency {load}, {kind}"] for load in loads]
         for side in own[0]["runs"]:
             ratios = [mean(row["runs"][side]) / row["baseline"] for row in own]
-            panel.plot(list(map(str, LOADS)), ratios, ".-", label=side)
+            panel.plot(list(map(str, loads)), ratios, ".-", label=side)
         panel.set_title(f"{kind.capitalize()}, {saved['device']}")
         panel.set_xlabel("Requests at a time")
         panel.grid(alpha=0.3)

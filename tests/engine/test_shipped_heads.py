@@ -51,5 +51,5 @@ def test_a_head_changes_the_drafts_but_not_the_text(dflash, name, ours, stock):
     stock_text, stocks = answer(name, stock, burst="0")
     assert text == stock_text == dflash[0]
     assert acceptance != dflash[1]
-    assert acceptance.steps < 1.05 * dflash[1].steps
+    assert acceptance.steps <= dflash[1].steps + 1  # A near-tie may cost one step.
     assert acceptance.steps == pytest.approx(stocks.steps, rel=0.02)
