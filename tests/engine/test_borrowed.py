@@ -14,6 +14,7 @@ from tests.support.engines import (
     OUR_DFLASH2,
     OUR_DSPARK,
     OURS,
+    cheap,
     dflash,
     dspark,
     engine,
@@ -102,7 +103,7 @@ def beyond_fp16(oracle, folder):
 def test_a_bf16_draft_stays_bf16_beside_an_fp16_target(tmp_path, drafter):
     folder, options, vocab_size = tmp_path / "draft", EXACT, tiny.VOCAB
     if drafter == "shortlist":
-        options = EXACT | dict(draft_weights="fp8", draft_head="shortlist")
+        options = cheap()
         vocab_size = 2112
     target = tiny.save_target(tmp_path / "target", vocab_size=vocab_size)
     if drafter == "dspark":

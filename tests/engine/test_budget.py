@@ -16,6 +16,7 @@ from tests.support.engines import (
     generate,
     greedy,
     mtp,
+    our_mtp,
     record,
     replies,
 )
@@ -41,7 +42,7 @@ def test_a_hybrid_whose_chains_stop_and_start(drafter, tmp_path, monkeypatch):
     widths = cycle([3, 0, 3, 3, 0, 0, 1, 1, 2])
     monkeypatch.setattr(Budget, "width", lambda budget, load: next(widths))
     family, prompts = Qwen(tmp_path / "target"), tiny.prompts(9, 20)
-    spec, live = mtp(), ["BurstMTPSpeculator", OUR_DFLASH2[1], family.mtp_class]
+    spec, live = mtp(), our_mtp(family)
     if drafter == "dflash2":
         spec, live = (
             dflash(tiny.save_dflash2(tmp_path / "draft"), 3),

@@ -10,10 +10,12 @@ from tests.support.engines import (
     ON_GPU,
     OUR_DFLASH2,
     OURS,
+    cheap,
     dflash,
     engine,
     generate,
     mtp,
+    our_mtp,
     record,
 )
 from tests.support.families import DeepSeek, MiMo, Qwen, QwenMoe
@@ -33,7 +35,7 @@ def start(family, spec, expect, **options):
 def test_mtp(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     family, spec = kind(tmp_path), mtp(speculator_options=EXACT)
-    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    live = our_mtp(family)
     spec |= {} if kind is Qwen else SAMPLED
     with start(family, spec, live, max_num_batched_tokens=32) as llm:
         check_with_rollback(llm, family, tiny.prompts(40, 3), 16)
@@ -47,10 +49,8 @@ def test_mtp_in_8_bits_with_a_shortlist(kind, weights, tmp_path, monkeypatch):
     for shape in (families.SHAPE, families.QWEN):
         monkeypatch.setitem(shape, "vocab_size", 4100)
     family = kind(tmp_path)
-    spec = mtp(
-        speculator_options=EXACT | dict(draft_weights="fp8", draft_head="shortlist")
-    )
-    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    spec = mtp(speculator_options=cheap())
+    live = our_mtp(family)
     with start(family, spec, live) as llm:
         assert llm.collective_rpc("draft_formats") == [(weights, "shortlist")]
         assert regret(llm, family) < 0.1

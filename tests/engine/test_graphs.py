@@ -4,7 +4,15 @@ import pytest
 
 from tests.support import tiny
 from tests.support.drafts import SYNTHETIC, check, staggered
-from tests.support.engines import dflash, engine, generate, greedy, mtp, replies
+from tests.support.engines import (
+    dflash,
+    engine,
+    generate,
+    greedy,
+    mtp,
+    our_mtp,
+    replies,
+)
 from tests.support.families import MiMo
 from tests.support.oracle import Oracle
 
@@ -23,7 +31,7 @@ def test_enforce_eager_keeps_only_the_draft_out_of_graphs(target, draft, eager):
 @pytest.mark.parametrize("eager", [False, True])
 def test_mtp_under_the_budget(tmp_path, eager):
     family, prompts = MiMo(tmp_path), tiny.prompts(5, 9)
-    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    live = our_mtp(family)
     spec, options = mtp(enforce_eager=eager), dict(skip_tokenizer_init=True)
     with engine(family.served_folder(), spec, live, graphs=True, **options) as llm:
         llm.collective_rpc("count_replays")

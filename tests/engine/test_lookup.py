@@ -15,6 +15,7 @@ from tests.support.engines import (
     generate,
     greedy,
     mtp,
+    our_mtp,
     replies,
 )
 from tests.support.families import QwenMoe
@@ -56,7 +57,7 @@ def test_past_the_drafts_depth_under_preemption(target, tmp_path):
 @pytest.mark.skipif(ON_GPU, reason="these layers have no fp32 on a GPU")
 def test_behind_mtp_on_a_hybrid(tmp_path, caplog):
     family, prompts = QwenMoe(tmp_path), tiny.prompts(9)
-    live = ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+    live = our_mtp(family)
     spec = mtp(speculator_options=LOOKUP | {"token_trees": True, "verify_budget": None})
     with engine(family.folder, spec, live, skip_tokenizer_init=True) as llm:
         params = greedy(32, allowed_token_ids=[3], logprobs=1)

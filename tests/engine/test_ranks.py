@@ -9,7 +9,7 @@ from tests.support import run
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-def test_under_torchrun(tmp_path):
+def test_under_torchrun():
     """One pair of processes runs all of on_two_ranks.py, to import vLLM only once."""
     launcher = "-m", "torch.distributed.run", "--nproc-per-node=2"
     address = "--standalone", "--local-addr=127.0.0.1"

@@ -9,16 +9,17 @@ from safetensors.torch import load_file
 from tests.support import families, tiny
 from tests.support.drafts import SYNTHETIC, regret
 from tests.support.engines import (
-    EXACT,
     ON_GPU,
     OUR_DSPARK,
     OURS,
+    cheap,
     dflash,
     dspark,
     engine,
     generate,
     greedy,
     mtp,
+    our_mtp,
 )
 from tests.support.oracle import Oracle
 from tests.support.quantized import fp8_tensor
@@ -30,10 +31,6 @@ from vllm.model_executor.model_loader.reload.inplace import reload_weights
 VOCAB = 2112  # The fewest tokens that get a shortlist head, and some more.
 HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 CLOSE = 0.3  # Rounding costs a regret of up to 0.05, and stale weights one above 1.
-
-
-def cheap(weights):
-    return EXACT | dict(draft_weights=weights, draft_head="shortlist")
 
 
 class Trainer:
@@ -197,7 +194,7 @@ def test_mtp_follows_the_targets_checkpoint(tmp_path, monkeypatch, mode, weights
     with monkeypatch.context() as patch:  # So that the second has other weights.
         patch.setattr(torch, "manual_seed", lambda seed: None)
         second = kind(tmp_path / "second")
-    live = ["BurstMTPSpeculator", "BurstRejectionSampler", first.mtp_class]
+    live = our_mtp(first)
     spec = mtp(speculator_options=cheap(weights))
     options = dict(first.engine_options, skip_tokenizer_init=True)
     with engine(first.served_folder(), spec, live, **options) as llm:

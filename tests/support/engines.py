@@ -32,6 +32,15 @@ DEFAULTS = {} if ON_GPU else DEFAULTS
 EXACT = DRAFT_CHAINS | dict(draft_weights="original", draft_head="full")
 
 
+def cheap(weights="fp8"):
+    """Give the options for the draft's own chain, in 8 bits and with a shortlist."""
+    return EXACT | dict(draft_weights=weights, draft_head="shortlist")
+
+
+def our_mtp(family):
+    return ["BurstMTPSpeculator", "BurstRejectionSampler", family.mtp_class]
+
+
 def dflash(draft, drafts=7, **options):
     return dict(
         method="dflash", model=str(draft), num_speculative_tokens=drafts, **options

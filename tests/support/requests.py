@@ -3,7 +3,7 @@
 from functools import cache
 
 from tests.support import tiny
-from tests.support.engines import NO_DRAFT, engine, generate, greedy
+from tests.support.engines import NO_DRAFT, engine, generate, greedy, replies
 from vllm import SamplingParams
 
 SMALL = dict(dtype="float32", skip_tokenizer_init=True, block_size=16)
@@ -36,13 +36,12 @@ PROMPTS = tiny.prompts(*(length for length, _ in MIX))
 @cache
 def plain_replies(target):
     with engine(target, None, NO_DRAFT, **SMALL) as llm:
-        outputs = generate(llm, PROMPTS, [params for _, params in MIX])
-    return [list(output.outputs[0].token_ids) for output in outputs]
+        return replies(generate(llm, PROMPTS, [params for _, params in MIX]))
 
 
 def serve(llm, arrivals):
     """`arrivals` has the step at which a request joins, and its place in the mix."""
-    core, waiting, replies = llm.llm_engine, [*enumerate(arrivals)], {}
+    core, waiting, done = llm.llm_engine, [*enumerate(arrivals)], {}
     for step in range(2000):
         while waiting and waiting[0][1][0] <= step:
             number, (_, index) = waiting.pop(0)
@@ -50,7 +49,7 @@ def serve(llm, arrivals):
             core.add_request(str(number), prompt, MIX[index][1].clone())
         for output in core.step() if core.has_unfinished_requests() else ():
             if output.finished:
-                replies[int(output.request_id)] = list(output.outputs[0].token_ids)
-        if len(replies) == len(arrivals):
-            return [replies[number] for number in range(len(arrivals))]
-    raise AssertionError(f"Only {len(replies)} of {len(arrivals)} requests finished.")
+                done[int(output.request_id)] = list(output.outputs[0].token_ids)
+        if len(done) == len(arrivals):
+            return [done[number] for number in range(len(arrivals))]
+    raise AssertionError(f"Only {len(done)} of {len(arrivals)} requests finished.")

@@ -40,3 +40,7 @@ class Shortlist(NamedTuple):
     @property
     def tokens(self) -> torch.Tensor:
         return self.rows if self.d2t is None else self.rows + self.d2t[self.rows]
+
+
+def logits_of(scores: torch.Tensor | Shortlist) -> torch.Tensor:
+    return scores.logits if isinstance(scores, Shortlist) else scores

@@ -16,20 +16,17 @@ def use_small_batch_kernels(
 ) -> None:
     """Each kind imports vLLM's quantized backends, which other engines need not."""
 
-    def is_wanted(option: bool | str, table: dict) -> bool:
+    def wanted_shapes(option: bool | str, table: dict) -> dict[tuple, int] | None:
+        """Return None for every shape, and an empty table for none."""
         if option == "auto":
-            return bool(config.quantization and measured.winning_shapes(table))
-        return bool(option)
+            return measured.winning_shapes(table) if config.quantization else {}
+        return None if option else {}
 
-    def shapes(option: bool | str, table: dict) -> dict[tuple, int] | None:
-        """Return None where the user has asked for every shape."""
-        return measured.winning_shapes(table) if option == "auto" else None
-
-    if is_wanted(option := options.small_batch_experts, measured.EXPERTS):
+    if (shapes := wanted_shapes(options.small_batch_experts, measured.EXPERTS)) != {}:
         from vllm.model_executor.layers.burst import experts
 
-        experts.attach(model, shapes(option, measured.EXPERTS))
-    if is_wanted(option := options.small_batch_linear, measured.LINEAR):
+        experts.attach(model, shapes)
+    if (shapes := wanted_shapes(options.small_batch_linear, measured.LINEAR)) != {}:
         from vllm.model_executor.layers.burst import linear
 
-        linear.attach(model, options.linear_crossover, shapes(option, measured.LINEAR))
+        linear.attach(model, options.linear_crossover, shapes)

@@ -10,7 +10,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.forward_context import BatchDescriptor, set_forward_context
 from vllm.logger import init_logger
-from vllm.model_executor.drafters.bigram import Shortlist
+from vllm.model_executor.drafters.bigram import Shortlist, logits_of
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.dflash import DFlashDrafter
 from vllm.v1.attention.backend import AttentionCGSupport
@@ -21,7 +21,6 @@ from vllm.v1.worker.gpu.attn_utils import (
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.cache import DraftCache
-from vllm.v1.worker.gpu.spec_decode.burst.drafting.head import logits_of
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.layout import (
     NO_SLOT,
     Layout,

@@ -4,16 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.model_executor.drafters.head import ShortlistHead
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
-
-
-def logits_of(scores: torch.Tensor | Shortlist) -> torch.Tensor:
-    return scores.logits if isinstance(scores, Shortlist) else scores
 
 
 class DraftHead:

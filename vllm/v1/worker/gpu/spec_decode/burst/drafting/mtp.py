@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.model_executor.drafters.bigram import logits_of
 from vllm.model_executor.drafters.quantize_8bit import quantize_layers
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.burst.drafting.head import logits_of
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.next_pass import (
     Drawn,
     NextPass,

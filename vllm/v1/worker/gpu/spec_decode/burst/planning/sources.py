@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import torch
 
-from vllm.model_executor.drafters.bigram import Shortlist
+from vllm.model_executor.drafters.bigram import Shortlist, logits_of
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import CHILDREN, Candidates
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup import kernels, reference
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import (
@@ -34,7 +34,7 @@ class DrafterSource(CandidateSource):
         self.candidates: Candidates | None = None
 
     def record(self, scores: torch.Tensor | Shortlist) -> None:
-        logits = scores.logits if isinstance(scores, Shortlist) else scores
+        logits = logits_of(scores)
         best, tokens = logits.topk(min(CHILDREN.value - 1, logits.shape[1]))
         if isinstance(scores, Shortlist):
             tokens = scores.tokens.gather(1, tokens)
