@@ -73,7 +73,8 @@ def test_the_defaults_compiled_and_with_no_wait_for_the_gpu(predictable_pair, ca
     options["skip_tokenizer_init"] = True
     if cache == "fp8":  # It flips many close choices, with no draft too.
         with engine(target, None, NO_DRAFT, **options | {"enforce_eager": True}) as llm:
-            least = agreement(Oracle(target), generate(llm, prompts, params)) - 0.08
+            plain = agreement(Oracle(target), generate(llm, prompts, params))
+        least = max(plain - 0.08, 0.6)
     with engine(target, dflash(draft), **options) as llm:
         assert llm.collective_rpc("has_trees") == [True]
         assert llm.collective_rpc("draft_formats") == [("fp8", "shortlist")]
