@@ -136,8 +136,8 @@ def test_drafts_equal_stocks(target, tmp_path, convert):
         assert relative_error(*finite) < tolerance
 
 
-@pytest.mark.skipif(ON_GPU, reason="in fp16, one near-tie changes the rest of a walk")
-def test_qwen3_omnis_dspark_walks_as_stocks(target, tmp_path):
+@pytest.mark.skipif(ON_GPU, reason="in fp16, one near-tie changes the rest of a path")
+def test_qwen3_omnis_dspark_drafts_as_stocks(target, tmp_path):
     spec = dspark(save(tmp_path, omni_format))
     ours = drafts(target, spec, OUR_DSPARK, "1")
     stock = drafts(target, spec, STOCK_DSPARK, "0")

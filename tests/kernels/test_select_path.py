@@ -1,4 +1,4 @@
-"""The walk's kernel equals its reference, and says truly what it drew from."""
+"""The `select_path` kernel equals its reference, and records what it drew from."""
 
 import pytest
 import torch
@@ -85,7 +85,7 @@ def by_token(proposals):
         (1, 1, torch.float32, False),
     ],
 )
-def test_greedy_walks_agree(kind, size, rank, dtype, reduced):
+def test_greedy_paths_agree(kind, size, rank, dtype, reduced):
     inputs = path_inputs_of(kind, 2, 5, size, rank, dtype, reduced)
     (ours, _), (expected, _) = run(kernel, inputs), run(reference, inputs)
     assert torch.equal(ours.tokens, expected.tokens)
@@ -93,7 +93,7 @@ def test_greedy_walks_agree(kind, size, rank, dtype, reduced):
 
 
 @pytest.mark.parametrize(("size", "fp64"), [(16, False), (16, True), (300, False)])
-def test_sampled_walks_agree(size, fp64):
+def test_sampled_paths_agree(size, fp64):
     samplings = list(SAMPLINGS.values())
     inputs = path_inputs_of(
         BigramKind.SELECTOR, len(samplings), 4, size, 24, reduced=True
@@ -108,7 +108,7 @@ def test_sampled_walks_agree(size, fp64):
 
 @pytest.mark.parametrize("path", [kernel, reference])
 @pytest.mark.parametrize("name", SAMPLINGS)
-def test_q_is_the_filtered_row_that_was_walked(path, name):
+def test_q_is_the_filtered_row_that_was_drawn_from(path, name):
     inputs = shortlist, bigram, anchors, _ = path_inputs_of(
         BigramKind.VANILLA, 2, 3, 40, 8
     )

@@ -2,9 +2,7 @@
 
 import os
 from contextlib import ExitStack, contextmanager
-from gc import (
-    collect,
-)  # This is the whole collection, which conftest.py takes from vLLM.
+from gc import collect  # The real one, since conftest.py later weakens `gc.collect`.
 from unittest.mock import patch
 
 from tests.support import DEVICE

@@ -20,7 +20,7 @@ class Drafted(NamedTuple):
 
 
 def spread(shortlist, speculator):
-    """The scores of the latest walk or else of the shortlist, by token id."""
+    """The scores of the latest path or else of the shortlist, by token id."""
     rows, scores, d2t = shortlist
     if hasattr(speculator, "path"):
         scores = speculator.path.scores[: len(rows)]

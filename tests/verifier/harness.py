@@ -110,7 +110,7 @@ class SteppingModel(TableModel):
         return torch.stack(drafts, 1)
 
 
-class WalkingModel(TableModel):
+class BigramModel(TableModel):
     """Drafts like DSpark: among all tokens but one, each linked to the one before."""
 
     def sample(self, guess, texts, slots, anchors, draws):

@@ -15,7 +15,7 @@ from tests.verifier.cases import (
     random_seeds,
     settings_of,
 )
-from tests.verifier.harness import SteppingModel, TableModel, WalkingModel, p_value
+from tests.verifier.harness import BigramModel, SteppingModel, TableModel, p_value
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.burst import verify as verifier
 from vllm.v1.worker.gpu.spec_decode.burst.verify import VerifyConfig, noise, reference
@@ -40,7 +40,7 @@ def test_joint_distribution_equals_enumeration(name, method):
 @pytest.mark.parametrize(
     "sampling", [Sampling(), Sampling(top_p=0.8)], ids=["", "top-p"]
 )
-@pytest.mark.parametrize("kind", [SteppingModel, WalkingModel])
+@pytest.mark.parametrize("kind", [SteppingModel, BigramModel])
 def test_drafts_that_depend_on_each_other(kind, sampling, method):
     table = kind(seed=0)
     outputs, _ = table.generate(sampling, method)

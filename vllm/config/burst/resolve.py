@@ -97,8 +97,8 @@ def _why_stock(config: VllmConfig, spec: SpeculativeConfig) -> str | None:
     return _first(causes) or _unknown_setting(spec)
 
 
-def _why_only_the_draft(spec: SpeculativeConfig) -> str | None:
-    """Stock's own ways to tune speculation take the draft's chain as it was drawn."""
+def _why_draft_chains(spec: SpeculativeConfig) -> str | None:
+    """These options of stock's need the draft's own chain, with no tree or budget."""
     rule = spec.rejection_sample_method
     causes = {
         'draft_sample_method is not "greedy"': spec.draft_sample_method != "greedy",
@@ -145,7 +145,7 @@ def _why_not_auto(
         "LoRA is on": config.lora_config,
         "the scheduler is the user's own": config.scheduler_config.scheduler_cls,
     }
-    return _why_only_the_draft(spec) or _first(causes)
+    return _why_draft_chains(spec) or _first(causes)
 
 
 def _why_not_fixed(
@@ -185,7 +185,7 @@ def _choose_draft_formats(options: Options) -> Options:
     has_fp8 = on_gpu and current_platform.supports_fp8()
     if weights == "fp8" and on_gpu and not has_fp8:
         raise ValueError('This GPU has no FP8. Set draft_weights to "int8".')
-    if weights == "auto":  # Int8 is no default, since it loses above 128 rows.
+    if weights == "auto":  # Int8 is slower than stock above 128 rows.
         weights = "fp8" if has_fp8 else "original"
     if head == "auto":
         head = "shortlist" if on_gpu else "full"
@@ -202,7 +202,7 @@ def _make_plan(
 
     # What the user left out is on where it can work, and is known to gain.
     no_gpu = not current_platform.is_cuda() and given.get("verify_budget") is None
-    by_default = "there is no GPU" if no_gpu else _why_only_the_draft(spec)
+    by_default = "there is no GPU" if no_gpu else _why_draft_chains(spec)
     causes: dict[str, str | None] = {}
     for name in ("context_lookup", "token_trees"):
         if given.get(name) and spec.draft_sample_method != "greedy":
@@ -215,7 +215,7 @@ def _make_plan(
     can_fill = has_lookup or not causes.get("token_trees")
     causes["token_trees"] = (
         causes.get("token_trees")
-        or _why_only_the_draft(spec)
+        or _why_draft_chains(spec)
         or _why_chains(config, has_block_draft, depth)
     )
     has_trees = not causes["token_trees"]

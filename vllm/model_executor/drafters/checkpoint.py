@@ -172,7 +172,7 @@ def check_offsets(d2t: torch.Tensor, draft: DraftDescription) -> None:
 
 
 def safetensors_files(folder: Path) -> list[str]:
-    """Those that the folder's index lists, or else all that it holds."""
+    """List the files that the folder's index names, or else all that it holds."""
     try:
         listed = get_safetensors_files_in_index(str(folder), SAFE_WEIGHTS_INDEX_NAME)
     except (ValueError, KeyError) as error:

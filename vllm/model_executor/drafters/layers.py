@@ -289,7 +289,7 @@ class BlockLayer(nn.Module):
         residual: torch.Tensor | None,
         positions: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The next norm adds `update` to the residual `residual`.
+        """The next norm adds `update` to `residual`.
 
         An update of [parts, rows, size] stands for its sum, and gives another such.
         """

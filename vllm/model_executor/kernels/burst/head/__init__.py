@@ -12,7 +12,7 @@ __all__ = ["GROUP", "PICKS_PER_BUCKET", "Sketch", "candidates", "keep_best"]
 def candidates(
     hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, buckets: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns buckets * PICKS distinct rows of `head` a position, and their logits."""
+    """Returns the rows of `head` that each bucket picks, and their exact logits."""
     assert buckets * PICKS_PER_BUCKET <= sketch.groups <= sketch.tokens
     path = kernels if hidden.is_cuda else reference
     return path.candidates(hidden, sketch, head, buckets)

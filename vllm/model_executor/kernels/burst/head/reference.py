@@ -5,7 +5,8 @@ import torch.nn.functional as F
 
 from vllm.model_executor.kernels.burst.head.sketch import GROUP, Sketch, rotate
 
-# Group g is in bucket g % buckets. A bucket's PICKS best (a guess) are scored exactly.
+# Group g is in bucket g % buckets. This many of a bucket's best are scored exactly.
+# The number is a guess.
 PICKS_PER_BUCKET = 4
 
 

@@ -26,7 +26,7 @@ PROJECTIONS = {"fc", "eh_proj", "input_proj"}
 PROJECTIONS |= {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
 
 
-class AutoregressiveSpeculator(BurstSpeculator):
+class TokenByTokenSpeculator(BurstSpeculator):
     """Draws the drafts of any drafter that makes one token a pass."""
 
     def quantize_draft(self, dtype: torch.dtype) -> int:
@@ -60,11 +60,11 @@ class AutoregressiveSpeculator(BurstSpeculator):
         return self.draw(scores, idx_mapping, sample_src_positions, draft_step)
 
 
-class BurstMultiModuleMTPSpeculator(AutoregressiveSpeculator, MultiModuleMTPSpeculator):
+class BurstMultiModuleMTPSpeculator(TokenByTokenSpeculator, MultiModuleMTPSpeculator):
     """Has an MTP layer for each draft, and keeps vLLM's loop over them."""
 
 
-class BurstMTPSpeculator(AutoregressiveSpeculator, MTPSpeculator):
+class BurstMTPSpeculator(TokenByTokenSpeculator, MTPSpeculator):
     """Runs one MTP layer K times, with one kernel between two passes."""
 
     def __init__(

@@ -69,7 +69,7 @@ class Proposals(NamedTuple):
 
 @dataclass(frozen=True)
 class VerifyConfig:
-    """A rule holds the verifier's options, which are fixed for an engine."""
+    """These options of the verifier are fixed for an engine."""
 
     num_drafts: int
     block: bool = False

@@ -138,7 +138,7 @@ def end_kernel(
             logits = logits_ptr + (tl.load(row + col.FIRST_ROW) + first) * logits_stride
             picks = tl.where(depth == first, _argmax_row(logits, sizes), picks)
             overflowed &= depth != first
-    # This is no `if`, since ptxas miscompiles a short branch around a reduction.
+    # Every program reduces, since ptxas miscompiles an `if` around this reduction.
     matching = first_false(drawn & (picks == drafts), depth)
     accepted = tl.where(accepted < 0, matching, accepted)
 
