@@ -4,10 +4,12 @@ Their gain over DFlash is too small to show in so few steps: see benchmarks/ship
 """
 
 import pytest
+from safetensors.torch import load_file
 
-from tests.support import SMOLLM2
+from tests.support import SMOLLM2, relative_error
 from tests.support.engines import (
     EXACT,
+    ON_GPU,
     OUR_DFLASH2,
     OUR_DSPARK,
     OURS,
@@ -18,7 +20,8 @@ from tests.support.engines import (
 )
 from vllm import SamplingParams
 from vllm.entrypoints.burst.counters import read_acceptance
-from vllm.model_executor.drafters.shipped import shipped_config
+from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS, shipped_config
+from vllm.v1.worker.gpu.spec_decode.burst.planning import grow, planner
 
 pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
 PROMPTS = [
@@ -29,11 +32,11 @@ PROMPTS = [
 ]
 
 
-def answer(name, expect, burst="1"):
+def answer(name, expect, burst="1", options=EXACT, **settings):
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
     params = SamplingParams(temperature=0, max_tokens=40)
-    spec = shipped_config(name) | {"speculator_options": EXACT}
-    with engine(SMOLLM2, spec, expect, burst, dtype="float32") as llm:
+    spec = shipped_config(name) | {"speculator_options": options}
+    with engine(SMOLLM2, spec, expect, burst, dtype="float32", **settings) as llm:
         return replies(llm.chat(chats, params, use_tqdm=False)), read_acceptance(llm)
 
 
@@ -53,3 +56,33 @@ def test_a_head_changes_the_drafts_but_not_the_text(dflash, name, ours, stock):
     assert acceptance != dflash[1]
     assert acceptance.steps <= dflash[1].steps + 1  # A near-tie may cost one step.
     assert acceptance.steps == pytest.approx(stocks.steps, rel=0.02)
+
+
+def test_trees_score_each_child_after_its_own_parent(dflash, monkeypatch):
+    planned = []
+
+    def grow_trees(candidates, found, matches, requests, trees, out, stats):
+        if requests.slots[0] >= 0 and stats.num_sampled[0]:
+            planned.append([x[0].cpu().clone() for x in (*candidates, found)])
+        grow.grow_trees(candidates, found, matches, requests, trees, out, stats)
+
+    monkeypatch.setattr(planner, "grow_trees", grow_trees)
+    options = EXACT | dict(token_trees=True, context_lookup=True, verify_budget=62)
+    # A real graph would not call the function above, but its stand-in does.
+    settings = dict(enforce_eager=ON_GPU, graphs=True, max_model_len=512)
+    text, acceptance = answer("dspark", OUR_DSPARK, options=options, **settings)
+    assert text == dflash[0]
+    assert acceptance.steps < 0.8 * dflash[1].steps
+
+    tensors = load_file(SHIPPED_DRAFTS["dspark"] / "model.safetensors")
+    previous, following = (
+        tensors[f"markov_head.markov_w{n}.weight"].float() for n in (1, 2)
+    )
+    assert len(planned) > 5
+    for tokens, scores, found in planned:
+        for depth in range(1, 7):
+            parents = [*tokens[depth - 1].tolist(), int(found[depth - 1])]
+            bias = previous[parents] @ following[tokens[depth]].T
+            # The backbone's logit is the same after every parent, and cancels.
+            table = scores[depth]
+            assert relative_error(table - table[0], bias - bias[0]) < 1e-3

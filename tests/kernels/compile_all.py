@@ -15,6 +15,7 @@ from tests.kernels import test_block_gemm
 from tests.kernels.compile_moe import compile_moe_kernels
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
+from tests.kernels.test_children import KINDS, block_inputs
 from tests.kernels.test_lookup import lookup_inputs
 from tests.kernels.test_next_pass import pass_inputs
 from tests.kernels.test_select_path import path_inputs_of
@@ -47,6 +48,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.drafting.recent_context import (
 )
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path.kernel import select_path
 from vllm.v1.worker.gpu.spec_decode.burst.planning.allot import allot_triton
+from vllm.v1.worker.gpu.spec_decode.burst.planning.children import score_children_triton
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import grow_trees_triton
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.kernels import look_up
 from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move_triton
@@ -124,6 +126,7 @@ def compile_ampere_kernels():
         found = head.candidates(x[:rows], Sketch.of(x), x, 1)
     head.keep_best(*found, 1)
     compile_int8_gemm(512, 128, gated=False)
+    compile_bigram_trees()
     compile_moe_kernels()
 
 
@@ -181,6 +184,14 @@ def compile_draft_kernels():
     compile_tree_kernels()
 
 
+def compile_bigram_trees():
+    public = product(KINDS, [256], [torch.bfloat16])
+    for kind, rank, dtype in [*public, (BigramKind.GATED, 8, torch.float32)]:
+        block, found, _ = block_inputs(kind, 1, 7, 32, rank, dtype, kind % 2, CPU)
+        score_children_triton(block, found)
+    grow_trees_triton(*plan_inputs(0, 7, 15, 63, CPU, True), empty_stats(CPU))
+
+
 def compile_tree_kernels():
     tree.can_overlap = overlap.can_overlap
     for dim, dtype, cache, window in [
@@ -195,6 +206,7 @@ def compile_tree_kernels():
         tree_attention_triton(query, paged, trees, 0.1, window, query, launch)
     split_kv.schedule_splits_triton(*paged[2:4], 63, shape, launch.splits.table)
     grow_trees_triton(*plan_inputs(0, 7, 15, 63, CPU), empty_stats(CPU))
+    compile_bigram_trees()
     inputs = allot_inputs(torch.zeros(2, 9), torch.ones(2), CPU)
     allot_triton(inputs, 1, paged.query_starts, paged.query_starts)
     rows, drawn, trees, paths = path_inputs(0, CPU)

@@ -13,12 +13,13 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
 PLANNERS = [grow.grow_trees_triton, grow.grow_trees_reference]
 
 
-def plan_inputs(seed, depth, count, nodes, device=DEVICE):
+def plan_inputs(seed, depth, count, nodes, device=DEVICE, by_parent=False):
     """A greedy request with a match, a sampled one with none, and one with a chain."""
     torch.manual_seed(seed)
     tokens = torch.rand(3, depth, 20).topk(count).indices
     found = torch.randint(20, (3, nodes - 1))
-    candidates = tokens, 2 * torch.randn(3, depth, count)
+    parents = [grow.CHILDREN.value] if by_parent else []
+    candidates = tokens, 2 * torch.randn(3, depth, *parents, count)
     requests = [2, 0, 1], [False, True, False], [40, 5, 9], [0.7, 0, 0], [3, 4, 5]
     return (
         grow.Candidates(*(x.to(device) for x in candidates)),
@@ -51,11 +52,12 @@ def texts_of(inputs, request):
 @pytest.mark.parametrize(
     ("depth", "count", "nodes"), [(7, 15, 33), (3, 4, 63), (1, 2, 6), (2, 15, 2)]
 )
-def test_planner_equals_reference(depth, count, nodes):
+@pytest.mark.parametrize("by_parent", [False, True])
+def test_planner_equals_reference(depth, count, nodes, by_parent):
     results = []
     for run in PLANNERS:
-        inputs, stats = plan_inputs(nodes, depth, count, nodes), empty_stats()
-        run(*inputs, stats)
+        inputs = plan_inputs(nodes, depth, count, nodes, by_parent=by_parent)
+        run(*inputs, stats := empty_stats())
         results.append([part.tolist() for part in (*inputs[4], inputs[5], *stats)])
         assert (
             stats.prob_histogram.equal(stats.counts.sum(0))

@@ -30,6 +30,29 @@ class BigramHead(NamedTuple):
     scale: float = 1.0
 
 
+def bigram_query(
+    bigram: BigramHead,
+    row: torch.Tensor,
+    context: torch.Tensor | None,
+    state: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Give the query after the token whose embedding is `row`, and an RNN's new state.
+
+    `context` has the head's rows for these positions. A block starts with no `state`.
+    """
+    if context is None:
+        return row, None
+    mixed = context.float()
+    if bigram.from_previous is not None:
+        mixed = mixed + row @ bigram.from_previous.float().T
+    if bigram.from_state is None:
+        gate = mixed.sigmoid() if bigram.kind == BigramKind.GATED else mixed
+        return row * gate, None
+    state = torch.zeros_like(row) if state is None else state
+    gate, update, out = (mixed + state @ bigram.from_state.float().T).chunk(3, -1)
+    return out.tanh(), update.tanh().lerp(state, gate.sigmoid())
+
+
 class Shortlist(NamedTuple):
     """The backbone's best candidates for each position, on their own."""
 

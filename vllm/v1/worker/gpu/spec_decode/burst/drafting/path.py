@@ -44,9 +44,10 @@ class PathSpeculator(BlockSpeculator):
             tokens = super().choose_tokens(hidden, anchors).view(count, -1)
         else:
             shortlist = self.model.shortlist(hidden)
+            bigram = self.model.compute_bigram(hidden)
             select_path(
                 shortlist,
-                self.model.compute_bigram(hidden),
+                bigram,
                 Anchors(first, anchors, slots),
                 self.draft_logits.draws if self.draft_logits else None,
                 self.path,
@@ -54,8 +55,7 @@ class PathSpeculator(BlockSpeculator):
             tokens = self.path.tokens[:count]
             scores = self.path.scores[: len(hidden)]
             self.estimate_acceptance(scores, slots)
-            # The other branches of a tree reuse the scores along the chosen path.
-            self.planner.record_candidates(shortlist._replace(logits=scores))
+            self.planner.record_bigram_candidates(shortlist, bigram, first, scores)
         if self.reads_confidence_head:
             assert isinstance(self.model, DSparkDrafter)
             self.draft_token_confidence_probs[:count] = self.model.compute_confidence(

@@ -35,6 +35,8 @@ class Candidates(NamedTuple):
     """What a source offers, in one of two forms.
 
     Alternatives are [requests, depth, fewer than CHILDREN], with a logit for each.
+    Logits that depend on the parent are [requests, depth, CHILDREN, alternatives]: a
+    row for each alternative of the depth before, and last for the lookup's token.
     A continuation is [requests, drafts], with one match length for each request, and
     holds only along its own tokens.
     """
@@ -82,6 +84,7 @@ def _children(
     found_ptr: tl.tensor,
     request: tl.tensor,
     depth: tl.tensor,
+    place: tl.tensor,  # of the node among its parent's children, and 0 for the root
     match: tl.tensor,  # 0 off the lookup's path
     temperature: tl.tensor,
     seed: tl.tensor,
@@ -89,6 +92,7 @@ def _children(
     LENGTH: tl.constexpr,
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
+    BY_PARENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Give a node's children: tokens, and probabilities given it, or -1 for none.
 
@@ -97,6 +101,8 @@ def _children(
     child = tl.arange(0, CHILDREN)
     exists, at = (child < COUNT) & (depth < LENGTH), (request * LENGTH + depth) * COUNT
     tokens = tl.load(candidates.tokens + at + child, exists, 0)
+    if BY_PARENT:
+        at = at * CHILDREN + place * COUNT
     x = tl.load(candidates.scores + at + child, exists, -1e30)
     x = tl.clamp(tl.where(x == x, x, -1e30), -1e30, 1e30)
     if temperature > 0:
@@ -132,6 +138,7 @@ def _grow_trees_kernel(
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
     LANES: tl.constexpr,
+    BY_PARENT: tl.constexpr,
 ) -> None:
     request = tl.program_id(0).to(tl.int64)
     slot = tl.load(requests.slots + request).to(tl.int64)
@@ -161,7 +168,7 @@ def _grow_trees_kernel(
         tl.full([], 1, tl.float32),
         match,
     )
-    likelihoods = tl.zeros([LANES], tl.float32)
+    likelihoods, place = tl.zeros([LANES], tl.float32), tl.full([], 0, tl.int32)
     differing, lookup_mask = tl.full([], 0, tl.int64), tl.full([], 0, tl.int64)
     for newest in range(NODES - 1):
         tokens, probs, differs_from_draft = _children(
@@ -169,6 +176,7 @@ def _grow_trees_kernel(
             found_ptr,
             request,
             depth,
+            place,
             following,
             temperature,
             seed,
@@ -176,6 +184,7 @@ def _grow_trees_kernel(
             LENGTH,
             COUNT,
             NODES,
+            BY_PARENT,
         )
         is_newest = node[:, None] == newest
         differing |= differs_from_draft.to(tl.int64) << newest
@@ -191,7 +200,8 @@ def _grow_trees_kernel(
         frontier = tl.where(edge == taken, -1.0, frontier)
         depth = tl.sum(tl.where(node == parent, depths, 0)) + 1
         prob = tl.maximum(best, 0.0)
-        following = tl.where(taken % CHILDREN == CHILDREN - 1, match, 0)
+        place = taken % CHILDREN
+        following = tl.where(place == CHILDREN - 1, match, 0)
         line = tl.sum(tl.where(node == parent, ancestors, 0))
         parents, depths = (
             tl.where(is_next, parent, parents),
@@ -232,21 +242,25 @@ def grow_trees_triton(
         *candidates.tokens.shape[1:],
         nodes,
         triton.next_power_of_2(nodes),
+        candidates.scores.ndim == 4,
         num_warps=1,
     )
 
 
 def _probs(candidates: Candidates, requests: Requests, request: int) -> torch.Tensor:
+    """Give [depth, CHILDREN, alternatives]: their chances after each parent."""
     slot, tokens = requests.slots[request], candidates.tokens[request]
     x = candidates.scores[request].nan_to_num(-1e30).clamp(-1e30, 1e30)
+    x = x.view(len(tokens), -1, tokens.shape[1])
     if (temperature := requests.temperature[slot]) > 0:
         depths = torch.arange(len(x), device=x.device)[:, None]
         u = uniform(
             requests.seeds[slot], requests.lengths[slot] - 1 + depths, tokens, False
         )
         noise = -(-(1 - u).clamp(min=1e-7).log()).maximum(u).log()
-        x = x + NOISE_WEIGHT.value * temperature * noise
-    return (SHARPNESS.value * (x - x.amax(1, keepdim=True))).softmax(1)
+        x = x + NOISE_WEIGHT.value * temperature * noise[:, None]
+    probs = (SHARPNESS.value * (x - x.amax(2, keepdim=True))).softmax(2)
+    return probs.expand(-1, CHILDREN.value, -1)
 
 
 def _count_nodes_reference(stats: PlanStats, slot: int, probs: list[float]) -> None:
@@ -279,11 +293,13 @@ def grow_trees_reference(
         # A child's probability, parent and token, and whether it follows the lookup.
         frontier: list[tuple[float, int, int, bool]] = []
         prob, following, depths, ancestors = 1.0, match > 0, [0], [1]
-        likelihoods, differing, lookup_mask = [], [], 0
+        likelihoods, differing, lookup_mask, token = [], [], 0, 0
         for newest in range(out.shape[1]):
             depth, children = depths[-1], {}
             if depth < len(tokens):
-                children = dict(zip(tokens[depth], probs[depth], strict=True))
+                # The lookup's token has the last row. The root has the first.
+                place = depth and (-1 if following else tokens[depth - 1].index(token))
+                children = dict(zip(tokens[depth], probs[depth][place], strict=True))
             looked_up = int(found[request, depth]) if following else None
             first = max(children.values(), default=1.0)
             differing.append(children.get(looked_up, 0.0) < first)
@@ -296,8 +312,8 @@ def grow_trees_reference(
             ]
             frontier = frontier or [(0.0, newest, 0, False)]
             frontier.remove(best := max(frontier, key=lambda child: child[0]))
-            prob, parent, out[request, newest], following = best
-            trees.parents[slot, newest + 1] = parent
+            prob, parent, token, following = best
+            out[request, newest], trees.parents[slot, newest + 1] = token, parent
             depths.append(depths[parent] + 1)
             ancestors.append(ancestors[parent] | 2 << newest)
             likelihoods.append(prob)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from vllm.model_executor.drafters.bigram import Shortlist
+from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import (
@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import (
 )
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import Texts
 from vllm.v1.worker.gpu.spec_decode.burst.planning.sources import (
-    CandidateSource,
+    BigramSource,
     ContextLookup,
     DrafterSource,
     NoContinuation,
@@ -38,11 +38,12 @@ class DraftPlanner:
         self.tokens = torch.zeros(size, max_drafts, dtype=torch.int64, device=device)
         self.stats = trees.stats if trees else None
         self.drafter = DrafterSource(size, depth)
-        self.continuation: CandidateSource = NoContinuation(self.tokens)
+        self.continuation = NoContinuation(self.tokens)
         if has_lookup:
             self.stats = self.stats or DraftStats(size, device)
             masks = self.stats.lookup_masks
             self.continuation = ContextLookup(self.tokens, states.vocab_size, masks)
+        self.bigram = BigramSource(self.continuation.result.tokens)
         # With neither lookup nor spare drafts nor trees, the draft's chain stands.
         self.is_needed = bool(has_lookup or trees or max_drafts > depth)
         self.has_grammar = np.zeros(size, dtype=bool)
@@ -52,7 +53,7 @@ class DraftPlanner:
 
     def add_request(self, slot: int, has_grammar: bool) -> None:
         self.has_grammar[slot] = has_grammar
-        for source in self.drafter, self.continuation:
+        for source in self.drafter, self.bigram, self.continuation:
             source.add_request(slot)
 
     def refresh_requests(self, sampler: Sampler) -> None:
@@ -67,6 +68,20 @@ class DraftPlanner:
         if self.trees:
             self.drafter.record(scores)
 
+    def record_bigram_candidates(
+        self,
+        shortlist: Shortlist,
+        bigram: BigramHead,
+        anchors: torch.Tensor,
+        path_scores: torch.Tensor,
+    ) -> None:
+        """Call this in the same CUDA graph as `plan`, which reads these tensors."""
+        if bigram.kind == BigramKind.RNN:
+            # Its scores depend on the whole branch, so all branches take the path's.
+            self.record_candidates(shortlist._replace(logits=path_scores))
+        elif self.trees:
+            self.bigram.record(shortlist, bigram, anchors, path_scores)
+
     def plan(
         self,
         drafts: torch.Tensor,
@@ -80,8 +95,9 @@ class DraftPlanner:
         continuation = self.continuation.propose(texts, drafts, longest)
         if trees := self.trees:
             histogram, masks = trees.stats.prob_histogram, trees.stats.lookup_masks
+            drafter = self.bigram if self.bigram.block else self.drafter
             grow_trees(
-                self.drafter.propose(texts, drafts, longest),
+                drafter.propose(texts, drafts, longest),
                 *continuation,
                 Requests(slots, trees.is_chain, lengths, self.temperature, self.seeds),
                 trees.trees,

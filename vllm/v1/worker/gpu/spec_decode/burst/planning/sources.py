@@ -4,7 +4,11 @@ from abc import ABC, abstractmethod
 
 import torch
 
-from vllm.model_executor.drafters.bigram import Shortlist, logits_of
+from vllm.model_executor.drafters.bigram import BigramHead, Shortlist, logits_of
+from vllm.v1.worker.gpu.spec_decode.burst.planning.children import (
+    BigramBlock,
+    score_children,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import CHILDREN, Candidates
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup import kernels, reference
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import (
@@ -26,6 +30,10 @@ class CandidateSource(ABC):
         """
 
 
+def _best_alternatives(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return logits.topk(min(CHILDREN.value - 1, logits.shape[1]))
+
+
 class DrafterSource(CandidateSource):
     """Offers the drafter's best tokens for each position, with their logits."""
 
@@ -34,8 +42,7 @@ class DrafterSource(CandidateSource):
         self.candidates: Candidates | None = None
 
     def record(self, scores: torch.Tensor | Shortlist) -> None:
-        logits = logits_of(scores)
-        best, tokens = logits.topk(min(CHILDREN.value - 1, logits.shape[1]))
+        best, tokens = _best_alternatives(logits_of(scores))
         if isinstance(scores, Shortlist):
             tokens = scores.tokens.gather(1, tokens)
         if self.candidates is None:  # The memory profile comes before any capture.
@@ -49,6 +56,33 @@ class DrafterSource(CandidateSource):
     def propose(self, texts: Texts, drafts: torch.Tensor, longest: int) -> Candidates:
         assert self.candidates is not None
         return self.candidates
+
+
+class BigramSource(CandidateSource):
+    """Offers a bigram head's best tokens for each position, scored after each parent.
+
+    A parent may be a token of `continuation`, so its source must propose first.
+    """
+
+    def __init__(self, continuation: torch.Tensor):
+        self.continuation = continuation
+        self.block: BigramBlock | None = None
+
+    def record(
+        self,
+        shortlist: Shortlist,
+        bigram: BigramHead,
+        anchors: torch.Tensor,
+        path_scores: torch.Tensor,
+    ) -> None:
+        """The scores along the head's own path pick the tokens, so it is among them."""
+        _, places = _best_alternatives(path_scores)
+        self.block = BigramBlock(shortlist, bigram, anchors, places)
+
+    def propose(self, texts: Texts, drafts: torch.Tensor, longest: int) -> Candidates:
+        block, self.block = self.block, None  # A graph's memory is not ours to keep.
+        assert block is not None
+        return score_children(block, self.continuation)
 
 
 class NoContinuation(CandidateSource):

@@ -76,7 +76,7 @@ def _products(
         row = tl.arange(0, ROWS) + start
         exists = row < COUNT
         if rows is not None:
-            row = _clamp(tl.load(rows + row, exists, 0), dims.head_rows)
+            row = clamp_index(tl.load(rows + row, exists, 0), dims.head_rows)
         places = matrix + row[:, None] * STRIDE + column
         tile = tl.load(places, exists[:, None] & (column < dims.rank), 0.0)
         sums = tl.sum(tile.to(tl.float32) * vector[None, :], 1)
@@ -85,7 +85,7 @@ def _products(
 
 
 @triton.jit
-def _clamp(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def clamp_index(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Clamps an index, which a placeholder token or a NaN row can put out of range."""
     return tl.minimum(tl.maximum(index.to(tl.int64), 0), SIZE - 1)
 
@@ -132,7 +132,8 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 def _query(
     bigram: BigramHead, token: tl.tensor, state: tl.tensor, at: tl.tensor, dims: Dims
 ) -> tuple[tl.tensor, tl.tensor]:
-    query = _load_vector(bigram.previous + _clamp(token, dims.vocab) * dims.rank, dims)
+    row = clamp_index(token, dims.vocab)
+    query = _load_vector(bigram.previous + row * dims.rank, dims)
     if dims.kind == SELECTOR:
         query *= _load_vector(bigram.context + at * dims.rank, dims)
     if dims.kind == GATED:
@@ -237,7 +238,7 @@ def _select_path_kernel(
         x = clean(x + bias * bigram.scale)
         stored = out.scores + at * dims.size
         tl.store(stored + lane, x, exists)
-        tokens = _clamp(tl.load(rows + lane, exists, 0), dims.head_rows)
+        tokens = clamp_index(tl.load(rows + lane, exists, 0), dims.head_rows)
         if shortlist.d2t is not None:
             tokens += tl.load(shortlist.d2t + tokens)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
+from vllm.model_executor.drafters.bigram import BigramHead, Shortlist, bigram_query
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path.inputs import (
     Anchors,
     DraftSampling,
@@ -10,22 +10,6 @@ from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path.inputs import (
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
 from vllm.v1.worker.gpu.spec_decode.burst.verify.reference import clean, draft_logits
-
-
-def _query(
-    bigram: BigramHead, row: torch.Tensor, state: torch.Tensor, at: slice
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the query after the token whose embedding is `row`, and the new state."""
-    if bigram.context is None:
-        return row, state
-    mixed = bigram.context[at].float()
-    for x, weight in ((row, bigram.from_previous), (state, bigram.from_state)):
-        if weight is not None:
-            mixed = mixed + x @ weight.float().T
-    if bigram.kind == BigramKind.RNN:
-        gate, update, out = mixed.chunk(3, 1)
-        return out.tanh(), update.tanh().lerp(state, gate.sigmoid())
-    return row * (mixed.sigmoid() if bigram.kind == BigramKind.GATED else mixed), state
 
 
 def _draw(
@@ -65,11 +49,12 @@ def select_path(
     rows = shortlist.rows.clamp(0, len(bigram.following) - 1)
     tokens = rows if shortlist.d2t is None else rows + shortlist.d2t[rows]
     token = anchors.tokens
-    state = shortlist.logits.new_zeros(count, bigram.previous.shape[1])
+    state = None
     for depth in range(length):
         at = slice(depth, count * length, length)
         row = bigram.previous[token.clamp(0, len(bigram.previous) - 1)].float()
-        query, state = _query(bigram, row, state, at)
+        context = None if bigram.context is None else bigram.context[at]
+        query, state = bigram_query(bigram, row, context, state)
         bias = (bigram.following[rows[at]].float() @ query[..., None])[..., 0]
         out.scores[at] = scores = clean(shortlist.logits[at] + bigram.scale * bias)
         if draws is None:
