@@ -54,17 +54,17 @@ def save_target(folder, **changes):
     return save(Qwen3ForCausalLM(config), folder)
 
 
+def four_likely(tensors):
+    head = tensors["lm_head.weight"]
+    head[:4], head[4:] = 9 * torch.cat([head[:2], -head[:2]]), 0.1 * head[4:]
+    return tensors
+
+
 def save_predictable_target(folder, **changes):
     """It has four likely tokens, so a random draft's tree is often right.
 
     Half of its layers have a window, and its vocabulary is wide enough for a shortlist.
     """
-
-    def four_likely(tensors):
-        head = tensors["lm_head.weight"]
-        head[:4], head[4:] = 9 * torch.cat([head[:2], -head[:2]]), 0.1 * head[4:]
-        return tensors
-
     torch.manual_seed(0)
     window = dict(
         sliding_window=20, layer_types=["sliding_attention", "full_attention"] * 2

@@ -1,5 +1,6 @@
 """The plan: what an engine gets, and why not more. resolve.py makes it, once."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 from vllm.config.burst.options import Options
 
 if TYPE_CHECKING:
-    from vllm.config import SpeculativeConfig
+    from vllm.config import SpeculativeConfig, VllmConfig
 
 # The speculative config carries the result to every process under this name. It is
 # an `EnginePlan`, or else a string that says why stock vLLM serves the engine.
@@ -24,6 +25,7 @@ class EnginePlan:
     # The most requests and tokens that the scheduler puts in one step.
     max_num_reqs: int
     max_num_tokens: int
+    has_recurrent_layers: bool
     # By the name of an option: why it is off, or lower than the user asked.
     causes: Mapping[str, str]
     # True if trees have raised vLLM's limit on the size of a CUDA graph.
@@ -65,6 +67,15 @@ def get_plan(spec: "SpeculativeConfig | None") -> EnginePlan:
     plan = find_plan(spec)
     assert plan is not None, "Stock vLLM serves this engine."
     return plan
+
+
+def with_vllm_k(config: "VllmConfig", num_drafts: int) -> "VllmConfig":
+    """Give a view of the config, for a part of vLLM that must see another K."""
+    view = copy.copy(config)
+    view.speculative_config = spec = copy.copy(config.speculative_config)
+    assert spec is not None
+    get_plan(spec).set_vllm_k(spec, num_drafts)
+    return view
 
 
 def why_stock(spec: "SpeculativeConfig | None") -> str | None:

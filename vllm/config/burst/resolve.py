@@ -114,9 +114,12 @@ def _why_chains(config: VllmConfig, has_block_draft: bool, depth: int) -> str | 
     causes = {
         "the draft is inside the target": not has_block_draft,
         f"num_speculative_tokens is above {MAX_DRAFTS}": depth > MAX_DRAFTS,
-        "the target has recurrent layers": target.is_hybrid or target.is_attention_free,
+        "the target has no attention": target.is_attention_free,
+        "use_replayssm is on (with trees, a request has one state without it)": (
+            config.cache_config.use_replayssm
+        ),
+        "states are rounded at random": config.mamba_config.enable_stochastic_rounding,
         "the target has latent attention": target.use_mla,
-        "the target has M-RoPE positions": target.uses_mrope,
         "the target's prompt attends both ways": target.is_mm_prefix_lm,
         "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
         "microbatches are on": parallel.use_ubatching,
@@ -231,6 +234,11 @@ def _make_plan(
         raise ValueError(f"verify_budget cannot be {budget!r}, since {obstacle}.")
     if obstacle:
         budget, wanted = None, depth
+    is_hybrid = config.model_config.is_hybrid
+    if has_trees and is_hybrid and budget is None and "token_trees" not in given:
+        # With no limit on a step's rows, their record could take most of the memory.
+        has_trees = False
+        causes["token_trees"] = "recurrent layers need a verify_budget for them"
     num_tokens = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
     room, limit = _room_for_drafts(config, num_tokens)
     max_drafts = max(depth, min(wanted, room))
@@ -249,6 +257,7 @@ def _make_plan(
         max_drafts,
         min(scheduler.max_num_seqs, max_draft_seqs or scheduler.max_num_seqs),
         num_tokens,
+        is_hybrid,
         {name: cause for name, cause in causes.items() if cause},
     )
 
@@ -266,7 +275,7 @@ def _allow_tree_graphs(config: VllmConfig, plan: EnginePlan) -> EnginePlan:
     if users_limit is not None:  # vLLM would let the widest trees exceed it.
         if compilation.max_decode_cudagraph_capture_tokens is None:
             compilation.max_decode_cudagraph_capture_tokens = users_limit
-    elif all(limit is None for limit in request_limits):
+    elif not plan.has_recurrent_layers and all(n is None for n in request_limits):
         compilation.max_decode_cudagraph_capture_requests = min(
             config.scheduler_config.max_num_seqs, GRAPH_ROWS[-1] // (plan.depth + 1)
         )

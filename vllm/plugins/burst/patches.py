@@ -9,7 +9,7 @@ from vllm import ModelRegistry
 from vllm.config import VllmConfig
 from vllm.config.burst.methods import BurstConfig
 from vllm.config.burst.options import is_enabled
-from vllm.config.burst.plan import find_plan, why_stock
+from vllm.config.burst.plan import find_plan, why_stock, with_vllm_k
 from vllm.config.burst.resolve import draft_load_format, resolve_plan
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
@@ -17,9 +17,11 @@ from vllm.model_executor.drafters.description import (
     DRAFT_ARCHITECTURES,
     check_saved_config,
 )
+from vllm.platforms import current_platform
 from vllm.plugins.burst import metrics
 from vllm.plugins.burst.patching import Patch
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.utils.math_utils import round_up
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
@@ -77,6 +79,20 @@ def _graph_query_lens(
         widest: min(num_reqs, GRAPH_ROWS[-1] // widest + 1),
         plan.depth + 1: num_reqs,
     }
+
+
+def _size_state_pages(
+    align: Callable[..., None], config: VllmConfig, backend: type
+) -> None:
+    """vLLM sizes a hybrid's pages by K, and would not ask layers that take trees."""
+    layers = config.compilation_config.static_forward_context.values()
+    if any(hasattr(layer, "tree_requests") for layer in layers):
+        # vLLM gives no page to a block that one step passes over, and a path may end
+        # in any, so a block is no shorter than a tree. Real states make it far longer.
+        cache, num_nodes = config.cache_config, config.num_speculative_tokens + 1
+        cache.block_size = round_up(num_nodes, cache.block_size)
+        config = with_vllm_k(config, 0)
+    align(config, backend)
 
 
 def _review_config(
@@ -142,6 +158,7 @@ def _patch_runner(
 PATCHES = (
     Patch(VllmConfig, "__post_init__", _resolve_plan),
     Patch(VllmConfig, "get_decode_cudagraph_query_lens", _graph_query_lens),
+    Patch(type(current_platform), "_align_hybrid_block_size", _size_state_pages),
     Patch(EngineArgs, "create_engine_config", _review_config),
     Patch(Scheduler, "__new__", partial(_mix_in, SCHEDULER)),
     Patch(WorkerBase, "__init__", _patch_runner),

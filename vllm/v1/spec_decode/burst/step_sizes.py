@@ -36,11 +36,14 @@ class StepSizes:
     max_drafts: int
     max_num_tokens: int
     has_trees: bool
+    # Recurrent layers keep a record of each row until the commit, 2 MB on a 27B.
+    keeps_records: bool = False
 
     @classmethod
     def of(cls, plan: EnginePlan, has_trees: bool) -> Self:
         max_drafts = plan.max_drafts if has_trees else plan.depth
-        return cls(plan.depth, max_drafts, plan.max_num_tokens, has_trees)
+        records = has_trees and plan.has_recurrent_layers
+        return cls(plan.depth, max_drafts, plan.max_num_tokens, has_trees, records)
 
     @property
     def short_chains(self) -> list[int]:
@@ -49,7 +52,8 @@ class StepSizes:
         return [0] + [quarter] * (quarter >= 3) + [half] * (half >= 1)
 
     def max_rows(self, num_reqs: int) -> int:
-        return min(max(SPARE_ROWS, num_reqs * (self.depth + 1)), self.max_num_tokens)
+        chains = 0 if self.keeps_records else num_reqs * (self.depth + 1)
+        return min(max(SPARE_ROWS, chains), self.max_num_tokens)
 
     def prior_time(self, rows: np.ndarray, num_reqs: int) -> np.ndarray:
         """Guess a step's time, in steps of plain decoding for one request.

@@ -1,9 +1,8 @@
 """The scheduler's part of a step: it sets the budget, and reads the runner's report."""
 
-import copy
 from typing import Any
 
-from vllm.config.burst.plan import get_plan
+from vllm.config.burst.plan import get_plan, with_vllm_k
 from vllm.v1.core.sched.burst.collapse import CollapseWatch
 from vllm.v1.core.sched.burst.controller import BudgetController
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -38,9 +37,7 @@ class BurstScheduler(Scheduler):
             # vLLM fills a mask over the vocabulary for each of K drafts, so a request
             # with a grammar gets no more than the draft's depth.
             grammars = self.structured_output_manager
-            grammars.vllm_config = copy.copy(grammars.vllm_config)
-            grammars.vllm_config.speculative_config = copy.copy(spec)
-            plan.set_vllm_k(grammars.vllm_config.speculative_config, plan.depth)
+            grammars.vllm_config = with_vllm_k(grammars.vllm_config, plan.depth)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         controller, depth = self.budget_controller, self.engine_plan.depth

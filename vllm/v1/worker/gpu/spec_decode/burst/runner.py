@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.config.burst.methods import BurstConfig
 from vllm.config.burst.plan import get_plan
 from vllm.distributed import get_tp_group
@@ -26,7 +26,7 @@ from vllm.v1.worker.gpu.spec_decode.burst import graphs
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import BurstSpeculator
 from vllm.v1.worker.gpu.spec_decode.burst.planning.trim import Allotment, trim_trees
 from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
-from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeLayers
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
 from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
 from vllm.v1.worker.gpu.spec_decode.burst.tree.support import (
     build_tree_layers,
@@ -45,7 +45,9 @@ class BurstModelRunner(GPUModelRunner):
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any):
         super().__init__(vllm_config, *args, **kwargs)
-        self.plan = get_plan(self.speculative_config)
+        assert self.speculative_config is not None
+        self.spec = self.speculative_config
+        self.plan = get_plan(self.spec)
         self.trees: TokenTrees | None = None
         self.tree_layers: list[TreeLayers] = []
         self.step_sizes: StepSizes | None = None  # Only the auto budget has them.
@@ -57,46 +59,58 @@ class BurstModelRunner(GPUModelRunner):
     # Start-up.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        plan = self.plan
+        if plan.has_recurrent_layers and plan.has_auto_budget:
+            # These layers size their state by K as they are built, and may get chains.
+            plan.set_vllm_k(self.spec, plan.depth)
         super().load_model(*args, **kwargs)
-        use_small_batch_kernels(self.model, self.model_config, self.plan.options)
+        use_small_batch_kernels(self.model, self.model_config, plan.options)
 
     def _init_runtime_state(
         self, *, eplb_models_added: bool, load_dummy_weights: bool
     ) -> None:
         """vLLM builds its samplers here, once the target and the draft are loaded."""
-        plan, spec, speculator = self.plan, self.speculative_config, self.speculator
-        assert spec is not None
+        plan, spec, speculator = self.plan, self.spec, self.speculator
         why_chains = plan.causes.get("token_trees")
         if speculator and not why_chains:
             why_chains = why_no_trees(self.vllm_config, self.model, self.device)
-        if why_chains and plan.has_auto_budget:
-            self._size_for_chains(spec)
+        if plan.has_auto_budget and speculator:
+            self.step_sizes = StepSizes.of(plan, has_trees=not why_chains)
+        if speculator and not why_chains:
+            self._build_trees()
+        elif why_chains and plan.has_auto_budget:
+            self._size_for_chains()
         super()._init_runtime_state(
             eplb_models_added=eplb_models_added, load_dummy_weights=load_dummy_weights
         )
         if speculator is None or self.sampler is None:
             return
-        if not why_chains:
-            self.trees = TokenTrees(self.max_num_reqs, plan.max_drafts, self.device)
-            self.tree_layers = build_tree_layers(
-                self.vllm_config, self.trees.trees, self.input_buffers
-            )
         speculator.start_planning(self.num_speculative_steps, self.trees)
         self.rejection_sampler = self.verifier = BurstRejectionSampler(
             self.sampler, spec, self.device, self.trees, self.timer
         )
         if plan.has_auto_budget:
-            self.step_sizes = StepSizes.of(plan, self.trees is not None)
             self.structured_outputs_worker = ChainGrammarWorker(
                 self.vocab_size, mask_stride=plan.depth + 1
             )
         if get_tp_group().is_first_rank:
             self._log_plan(speculator, why_chains)
 
-    def _size_for_chains(self, spec: SpeculativeConfig) -> None:
+    def _build_trees(self) -> None:
+        plan, num_reqs = self.plan, self.max_num_reqs
+        plan.set_vllm_k(self.spec, plan.max_drafts)
+        self.trees = TokenTrees(num_reqs, plan.max_drafts, self.device)
+        max_rows = min(num_reqs * (plan.max_drafts + 1), self.max_num_tokens)
+        if self.step_sizes:  # A step that is cut keeps each root, and one draft.
+            budget = max(self.step_sizes.max_rows(num_reqs), num_reqs + 1)
+            max_rows = min(max_rows, budget)
+        inputs = TreeInputs(self.trees.trees, self.input_buffers, max_rows)
+        self.tree_layers = build_tree_layers(self.vllm_config, self.model, inputs)
+
+    def _size_for_chains(self) -> None:
         """The warm-up and the graphs of trees would take memory from the KV cache."""
         depth, compilation = self.plan.depth, self.compilation_config
-        self.plan.set_vllm_k(spec, depth)
+        self.plan.set_vllm_k(self.spec, depth)
         self.num_speculative_steps = depth
         drafts = self.req_states.draft_tokens
         self.req_states.draft_tokens = drafts[:, :depth].contiguous()
@@ -130,7 +144,7 @@ class BurstModelRunner(GPUModelRunner):
         super().initialize_kv_cache(kv_cache_config, is_profiling, *args, **kwargs)
         # The profile's cache is thrown away, and no request runs on it.
         for layers in () if is_profiling else self.tree_layers:
-            layers.bind(self.kv_cache_config)
+            layers.bind(self.kv_cache_config, self.block_tables)
         if self.step_sizes and self.speculator and self.cudagraph_manager:
             for manager in self.cudagraph_manager, *self.speculator.target_sized_graphs:
                 graphs.add_step_sizes(manager, self.step_sizes, self.plan.max_num_reqs)
@@ -159,8 +173,10 @@ class BurstModelRunner(GPUModelRunner):
         trimmed, self.allotment = trim_trees(
             step, state, self.step_sizes.max_rows(self.max_num_reqs), self.verifier
         )
-        if not state.decode_graph_eligible and graphs.fits_tree_graph(
-            trimmed, self.req_states, self.vllm_config
+        if (
+            not state.decode_graph_eligible
+            and all(layers.takes_prefills for layers in self.tree_layers)
+            and graphs.fits_tree_graph(trimmed, self.req_states, self.vllm_config)
         ):
             trimmed = trimmed._replace(decode_graph_eligible=True)
         return (
@@ -224,16 +240,25 @@ class BurstModelRunner(GPUModelRunner):
             self.report = stats.copy_into(self.report, input_batch.idx_mapping_np)
         return result
 
-    # 3. Commit each accepted path, before vLLM updates its own and recurrent state.
+    # 3. Commit each accepted path, before vLLM updates its own state.
 
-    def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:
+    def postprocess_sampled(
+        self,
+        idx_mapping: torch.Tensor,
+        sampled_tokens: torch.Tensor,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         if self.timer:
             self.timer.begin("draft")
         if self.trees and (paths := self.trees.accepted):
-            starts = self.input_buffers.query_start_loc
             for layers in self.tree_layers:
-                layers.commit(paths, starts, self.block_tables.slot_mappings)
-        super().postprocess_sampled(*args, **kwargs)
+                layers.commit(paths, num_rejected)
+        super().postprocess_sampled(
+            idx_mapping, sampled_tokens, num_sampled, num_rejected, *args, **kwargs
+        )
 
     # 4. vLLM calls the speculator, in drafting/. Then the report joins the output.
 

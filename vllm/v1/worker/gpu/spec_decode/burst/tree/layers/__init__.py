@@ -2,22 +2,37 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backends.burst.tree import Trees
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.model_states.interface import ModelState
 from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths
+
+
+class TreeInputs(NamedTuple):
+    trees: Trees
+    buffers: InputBuffers
+    max_rows: int  # of all the requests that decode in a step with drafts
 
 
 class TreeLayers(ABC):
     """Runs a tree through all the target's layers of one family."""
 
-    def __init__(self, layers: Mapping[str, Any], trees: Trees, buffers: InputBuffers):
-        self.layers, self.trees, self.buffers = layers, trees, buffers
+    # The family answers for the layers of this class, and of its subclasses.
+    handles: ClassVar[type]
+    # This replaces vLLM's model state, if the family keeps its state in another way.
+    model_state: ClassVar[type[ModelState] | None] = None
+    # Says whether a short prefill can run in the same CUDA graph as trees.
+    takes_prefills: ClassVar[bool] = True
+
+    def __init__(self, layers: Mapping[str, Any], inputs: TreeInputs):
+        self.layers, self.trees, self.buffers = layers, inputs.trees, inputs.buffers
 
     @classmethod
     @abstractmethod
@@ -25,7 +40,7 @@ class TreeLayers(ABC):
         """Say why this family cannot run a tree through `layer`, if it cannot."""
 
     @abstractmethod
-    def bind(self, config: KVCacheConfig) -> None:
+    def bind(self, config: KVCacheConfig, block_tables: BlockTables) -> None:
         """Find the layers' caches, which vLLM has just allocated."""
 
     @abstractmethod
@@ -33,7 +48,5 @@ class TreeLayers(ABC):
         """Get ready for the target's pass, or with None for the capture of graphs."""
 
     @abstractmethod
-    def commit(
-        self, paths: Paths, query_start_loc: torch.Tensor, slot_mappings: torch.Tensor
-    ) -> None:
-        """Leave each layer's state as if only the accepted paths had been run."""
+    def commit(self, paths: Paths, num_rejected: torch.Tensor) -> None:
+        """Leave each layer's state as if only the accepted rows had been run."""

@@ -18,10 +18,11 @@ from vllm.v1.attention.backends.burst.split_kv import (
     SplitKVSchedule,
     schedule_splits,
 )
-from vllm.v1.attention.backends.burst.tree import Launch, Paged, Trees, tree_attention
+from vllm.v1.attention.backends.burst.tree import Launch, Paged, tree_attention
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
-from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeLayers
+from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
 from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move
 from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths, may_have_trees
 
@@ -34,9 +35,11 @@ KNOWN_IMPLS = "FlashAttentionImpl", "TritonAttentionImpl", "PortableAttentionImp
 
 class TreeAttention(TreeLayers):
     layers: Mapping[str, Attention]
+    handles = AttentionLayerBase
 
-    def __init__(self, layers: Mapping[str, Any], trees: Trees, buffers: InputBuffers):
-        super().__init__(layers, trees, buffers)
+    def __init__(self, layers: Mapping[str, Any], inputs: TreeInputs):
+        super().__init__(layers, inputs)
+        buffers = inputs.buffers
         self.is_needed = False
         self.scheduled_for: object = None  # The forward context of the latest pass.
         self.launches: dict[Geometry, Launch] = {}
@@ -79,8 +82,9 @@ class TreeAttention(TreeLayers):
         found = next((name for name, has in features.items() if has), None)
         return found and f"the target's attention has {found}"
 
-    def bind(self, config: KVCacheConfig) -> None:
+    def bind(self, config: KVCacheConfig, block_tables: BlockTables) -> None:
         """The caches of one KV group and one layout move in one launch."""
+        self.block_tables = block_tables
         alike: dict[tuple[Any, ...], dict[int, torch.Tensor]] = defaultdict(dict)
         for index, group in enumerate(config.kv_cache_groups):
             for name in filter(self.layers.__contains__, group.layer_names):
@@ -101,12 +105,11 @@ class TreeAttention(TreeLayers):
             if launch.max_rows != max_rows:
                 self.launches[shape] = launch._replace(max_rows=max_rows)
 
-    def commit(
-        self, paths: Paths, query_start_loc: torch.Tensor, slot_mappings: torch.Tensor
-    ) -> None:
+    def commit(self, paths: Paths, num_rejected: torch.Tensor) -> None:
         """Keys were rotated for their depth, so they need only move."""
+        starts, slots = self.buffers.query_start_loc, self.block_tables.slot_mappings
         for group, caches in self.caches:
-            move(caches, query_start_loc, slot_mappings[group], paths)
+            move(caches, starts, slots[group], paths)
 
     def _schedule_once(self) -> bool:
         """Split the keys in the first layer of a pass, so that a graph records it."""
