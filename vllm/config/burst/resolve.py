@@ -44,6 +44,9 @@ CHECKPOINT_FORMATS = (
     *("auto", "dummy", "fastsafetensors", "hf", "instanttensor", "pt"),
     *("runai_streamer", "safetensors"),
 )
+# By `model_type`: the hybrids whose recurrent layers are gated delta nets or Mamba2.
+# Others, such as KDA's, may size more than their state by K as they are built.
+TREE_HYBRIDS = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h"
 # vLLM's warm-up reserves this many steps of K + 1 tokens for a request, and one token.
 WARM_UP_STEPS = 6
 
@@ -111,10 +114,13 @@ def _why_draft_chains(spec: SpeculativeConfig) -> str | None:
 def _why_chains(config: VllmConfig, has_block_draft: bool, depth: int) -> str | None:
     """The runner adds the causes that show only once the target is loaded."""
     target, parallel = config.model_config, config.parallel_config
+    kind = target.hf_text_config.model_type
     causes = {
         "the draft is inside the target": not has_block_draft,
         f"num_speculative_tokens is above {MAX_DRAFTS}": depth > MAX_DRAFTS,
-        "the target has no attention": target.is_attention_free,
+        f"the recurrent layers of {kind} take only chains": (
+            (target.is_hybrid or target.is_attention_free) and kind not in TREE_HYBRIDS
+        ),
         "use_replayssm is on (with trees, a request has one state without it)": (
             config.cache_config.use_replayssm
         ),

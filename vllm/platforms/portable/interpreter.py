@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from triton import next_power_of_2
-from triton.runtime import JITFunction, interpreter
+from triton.runtime import Autotuner, JITFunction, interpreter
 
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent
@@ -127,6 +127,8 @@ def install() -> None:
     }
     overrides[CONV_PREFILL] = GridFirst(resolve_obj_by_qualname(CONV_PREFILL))
     register_kernels(overrides)
+    # Mamba2's prefill tunes its kernels by a GPU's clock. Any tiling will do here.
+    Autotuner._bench = lambda *args, **named: [0.0]
     # This name was bound to the compiler's function as its module was imported.
     fused_recurrent.exp = lambda value: tl.exp(value)
     # The interpreter has no libdevice, and stock's resampling calls this from it.

@@ -59,12 +59,8 @@ class BurstModelRunner(GPUModelRunner):
     # Start-up.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        plan = self.plan
-        if plan.has_recurrent_layers and plan.has_auto_budget:
-            # These layers size their state by K as they are built, and may get chains.
-            plan.set_vllm_k(self.spec, plan.depth)
         super().load_model(*args, **kwargs)
-        use_small_batch_kernels(self.model, self.model_config, plan.options)
+        use_small_batch_kernels(self.model, self.model_config, self.plan.options)
 
     def _init_runtime_state(
         self, *, eplb_models_added: bool, load_dummy_weights: bool
@@ -98,7 +94,6 @@ class BurstModelRunner(GPUModelRunner):
 
     def _build_trees(self) -> None:
         plan, num_reqs = self.plan, self.max_num_reqs
-        plan.set_vllm_k(self.spec, plan.max_drafts)
         self.trees = TokenTrees(num_reqs, plan.max_drafts, self.device)
         max_rows = min(num_reqs * (plan.max_drafts + 1), self.max_num_tokens)
         if self.step_sizes:  # A step that is cut keeps each root, and one draft.
@@ -112,6 +107,9 @@ class BurstModelRunner(GPUModelRunner):
         depth, compilation = self.plan.depth, self.compilation_config
         self.plan.set_vllm_k(self.spec, depth)
         self.num_speculative_steps = depth
+        for layer in compilation.static_forward_context.values():
+            if hasattr(layer, "num_spec"):  # A recurrent layer sizes its state by it.
+                layer.num_spec = depth
         drafts = self.req_states.draft_tokens
         self.req_states.draft_tokens = drafts[:, :depth].contiguous()
         if self.plan.has_larger_graphs:

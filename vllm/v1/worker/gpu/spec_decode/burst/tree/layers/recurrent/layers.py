@@ -36,6 +36,8 @@ ENDLESS = 1 << 30
 
 
 class TreeRecurrentLayer(MambaBase):
+    """It comes second among the bases, or Python would not let a layer change class."""
+
     prefix: str
     conv1d: LinearBase
     cache_config: Any
@@ -69,12 +71,6 @@ class TreeRecurrentLayer(MambaBase):
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig | None:
         return super().get_kv_cache_config(with_vllm_k(vllm_config, 0))
 
-    def stock_backend(self) -> type[AttentionBackend]:
-        return super().get_attn_backend()
-
-    def get_attn_backend(self) -> type[AttentionBackend]:
-        return with_trees(self.stock_backend())
-
     def states(self, block_table: torch.Tensor) -> States:
         windows, matrices = self.kv_cache
         cache: CacheConfig = self.cache_config
@@ -106,11 +102,14 @@ class TreeRecurrentLayer(MambaBase):
             by_layer[self.prefix] = step
 
 
-class TreeDeltaNet(TreeRecurrentLayer, QwenGatedDeltaNetAttention):
+class TreeDeltaNet(QwenGatedDeltaNetAttention, TreeRecurrentLayer):
     @classmethod
     def heads_of(cls, layer: QwenGatedDeltaNetAttention) -> Heads:
         heads = layer.num_v_heads // layer.tp_size, layer.num_k_heads // layer.tp_size
         return Heads(*heads, layer.head_k_dim, layer.head_v_dim, is_delta_net=True)
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return with_trees(super().get_attn_backend())
 
     def take_trees(self, trees: Trees, requests: TreeRequests) -> None:
         super().take_trees(trees, requests)
@@ -130,11 +129,14 @@ class TreeDeltaNet(TreeRecurrentLayer, QwenGatedDeltaNetAttention):
                 super()._forward_core(*rest)
 
 
-class TreeMamba2(TreeRecurrentLayer, MambaMixer2):
+class TreeMamba2(MambaMixer2, TreeRecurrentLayer):
     @classmethod
     def heads_of(cls, layer: MambaMixer2) -> Heads:
         heads = layer.num_heads // layer.tp_size, layer.n_groups // layer.tp_size
         return Heads(*heads, layer.ssm_state_size, layer.head_dim, is_delta_net=False)
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return with_trees(super().get_attn_backend())
 
     def conv_ssm_forward(
         self, projected_states: torch.Tensor, output: torch.Tensor

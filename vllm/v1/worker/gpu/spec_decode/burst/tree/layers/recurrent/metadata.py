@@ -75,7 +75,7 @@ class TreeMetadataBuilder(AttentionMetadataBuilder[Any]):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
         self.requests: TreeRequests = layer.tree_requests
-        self.stock = layer.stock_backend().get_builder_cls()(
+        self.stock = layer.get_attn_backend().__base__.get_builder_cls()(
             kv_cache_spec, layer_names, with_vllm_k(vllm_config, 0), device
         )
 
