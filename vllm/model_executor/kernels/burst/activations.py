@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.model_executor.kernels.burst.overlap import (
     await_inputs,
     overlap_options,
@@ -154,20 +155,6 @@ def add_norm_triton(
 
 
 def add_norm_reference(
-    update: torch.Tensor,
-    residual: torch.Tensor | None,
-    weight: torch.Tensor,
-    eps: float,
-    dtype: torch.dtype,
-) -> tuple[Scaled, torch.Tensor]:
-    total = update.sum(0, dtype=torch.float32)
-    if residual is not None:
-        total += residual
-    normed = torch.rms_norm(total, weight.shape, weight.float(), eps)
-    return Scaled.of(normed, dtype), total.to(update.dtype)
-
-
-def add_norm(
     update: torch.Tensor,  # [parts, rows, size]
     residual: torch.Tensor | None,
     weight: torch.Tensor,
@@ -175,8 +162,14 @@ def add_norm(
     dtype: torch.dtype,
 ) -> tuple[Scaled, torch.Tensor]:
     """Adds all parts of `update` to `residual`. Returns the RMS norm and the sum."""
-    run = add_norm_triton if update.is_cuda else add_norm_reference
-    return run(update, residual, weight, eps, dtype)
+    total = update.sum(0, dtype=torch.float32)
+    if residual is not None:
+        total += residual
+    normed = torch.rms_norm(total, weight.shape, weight.float(), eps)
+    return Scaled.of(normed, dtype), total.to(update.dtype)
+
+
+add_norm = by_device(add_norm_triton, add_norm_reference)
 
 
 def quantize_triton(x: torch.Tensor, dtype: torch.dtype, gated: bool) -> Scaled:

@@ -248,6 +248,7 @@ def _allocate(like: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tenso
 def candidates(
     hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, buckets: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    assert buckets * PICKS_PER_BUCKET.value <= sketch.groups <= sketch.tokens
     assert hidden.stride(1) == 1 and head.is_contiguous()
     keys = _scan(hidden, sketch, choose_tiling(len(hidden)))
     rows, logits = _allocate(hidden, buckets * PICKS_PER_BUCKET.value)

@@ -13,6 +13,8 @@ PICKS_PER_BUCKET = 4
 def candidates(
     hidden: torch.Tensor, sketch: Sketch, head: torch.Tensor, buckets: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the rows of `head` that each bucket picks, and their exact logits."""
+    assert buckets * PICKS_PER_BUCKET <= sketch.groups <= sketch.tokens
     x = rotate(hidden, sketch.width)
     x = (x * (127 / x.abs().amax(1, keepdim=True).clamp(min=1e-20))).round()
     codes = torch.cat([sketch.codes & 15, sketch.codes >> 4 & 15], 1)
@@ -32,6 +34,7 @@ def candidates(
 def keep_best(
     rows: torch.Tensor, logits: torch.Tensor, count: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns each position's `count` best candidates, best first and NaN last."""
     logits = logits.where(~logits.isnan(), -torch.inf)
     order = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
     return rows.gather(1, order), logits.gather(1, order)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 
 NO_SLOT = tl.constexpr(-1)
@@ -192,6 +193,4 @@ def lay_out_reference(
         out.request_slots[request] = -1 if shape.is_dummy else owner
 
 
-def lay_out(step: TargetStep, pages: Pages, out: Layout, shape: Shape) -> None:
-    run = lay_out_triton if step.positions.is_cuda else lay_out_reference
-    run(step, pages, out, shape)
+lay_out = by_device(lay_out_triton, lay_out_reference)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 
 COLUMNS = tl.constexpr(1024)
@@ -13,7 +14,7 @@ class Drawn(NamedTuple):
     """These come from each request's last row of a pass."""
 
     tokens: torch.Tensor  # [requests]
-    positions: torch.Tensor  # [requests] of that row
+    positions: torch.Tensor  # [requests] of that row, which may be NextPass's own
     hidden: torch.Tensor  # [requests, size] what the layer feeds back
     depth: torch.Tensor  # a scalar
 
@@ -78,6 +79,4 @@ def advance_reference(drawn: Drawn, out: NextPass) -> None:
     out.hidden[rows] = drawn.hidden
 
 
-def advance(drawn: Drawn, out: NextPass) -> None:
-    """`drawn.positions` may be `out`'s own."""
-    (advance_triton if drawn.hidden.is_cuda else advance_reference)(drawn, out)
+advance = by_device(advance_triton, advance_reference)

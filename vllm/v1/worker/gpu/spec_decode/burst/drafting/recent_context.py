@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 
 
@@ -60,6 +61,7 @@ def drop_pages_triton(
 def drop_pages_reference(
     tables: list[tuple[torch.Tensor, int]], seq_lens: torch.Tensor, bound: Bound
 ) -> None:
+    """`tables` come with the tokens in one of their pages."""
     for request, length in enumerate(seq_lens.tolist()):
         dropped = max((length - bound.recent) // bound.unit - 1, 0) * bound.unit
         seq_lens[request] -= dropped
@@ -69,10 +71,4 @@ def drop_pages_reference(
             table[request, first : first + len(recent)] = recent.clone()
 
 
-def drop_pages(
-    tables: list[tuple[torch.Tensor, int]], seq_lens: torch.Tensor, bound: Bound
-) -> None:
-    """`tables` come with the tokens in one of their pages."""
-    (drop_pages_triton if seq_lens.is_cuda else drop_pages_reference)(
-        tables, seq_lens, bound
-    )
+drop_pages = by_device(drop_pages_triton, drop_pages_reference)

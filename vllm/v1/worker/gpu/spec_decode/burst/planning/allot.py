@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 
 REQUESTS = tl.constexpr(64)
@@ -86,6 +87,7 @@ def allot_reference(
     query_starts: torch.Tensor,
     logit_starts: torch.Tensor,
 ) -> None:
+    """Write all starts but the first. The limits add up to at least `drafts`."""
     counts = inputs.counts[inputs.slots].minimum(inputs.limits[:, None])
     counts[:, -1] = inputs.limits
     nodes = counts.diff(prepend=0 * counts[:, :1]).T  # In the order of their turns.
@@ -95,12 +97,4 @@ def allot_reference(
     logit_starts[1 : len(given) + 1] = (given + 1).cumsum(0)
 
 
-def allot(
-    inputs: AllotInputs,
-    drafts: int,
-    query_starts: torch.Tensor,
-    logit_starts: torch.Tensor,
-) -> None:
-    """Write all starts but the first. The limits add up to at least `drafts`."""
-    run = allot_triton if query_starts.is_cuda else allot_reference
-    run(inputs, drafts, query_starts, logit_starts)
+allot = by_device(allot_triton, allot_reference)

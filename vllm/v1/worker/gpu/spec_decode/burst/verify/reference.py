@@ -108,6 +108,10 @@ def verify(
     rule: VerifyConfig,
     kinds: BatchKinds,
 ) -> Verdict:
+    """Accept a prefix of each request's drafts, and add one token of the target's.
+
+    Without `proposals`, the drafts are taken to have been chosen greedily.
+    """
     device, vocab_size, depth = logits.device, logits.shape[1], rule.num_drafts
     rows, drafts, anchors = read_drafts(batch, depth, vocab_size)
     requests = torch.arange(len(rows), device=device)
@@ -187,15 +191,20 @@ def draft_logits(
 
 
 def sample_drafts(
-    logits: torch.Tensor,
-    slots: torch.Tensor,
-    anchors: torch.Tensor,
+    logits: torch.Tensor,  # [requests * K, vocabulary]
+    slots: torch.Tensor,  # [requests] -1 for padding
+    anchors: torch.Tensor,  # [requests] position of the token before the drafts
     settings: SamplingTensors,
     proposals: Proposals,
     fp64: bool,
-    depth: torch.Tensor | None = None,
-    names: torch.Tensor | None = None,
+    depth: torch.Tensor | None = None,  # a scalar, on the device
+    names: torch.Tensor | None = None,  # like `logits`: the token of each
 ) -> torch.Tensor:
+    """Draw a token from each row, and record in `proposals` what it was drawn from.
+
+    With `depth`, a request has a single row: the one for that draft. With `names`,
+    a row has the logits of those token ids only.
+    """
     _, length, width = proposals.tokens.shape
     depths = torch.arange(length, device=slots.device) if depth is None else depth[None]
     x = draft_logits(logits.unflatten(0, (-1, len(depths))), slots, settings, width)
