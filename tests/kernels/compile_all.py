@@ -31,10 +31,12 @@ from vllm.model_executor.kernels.burst import activations, overlap
 from vllm.model_executor.kernels.burst.activations import FP8, Scaled
 from vllm.model_executor.kernels.burst.block_conv import block_conv_triton
 from vllm.model_executor.kernels.burst.block_gemm import block_gemm_triton
-from vllm.model_executor.kernels.burst.cache_write import cache_write_triton
+from vllm.model_executor.kernels.burst.cache_write import (
+    cache_write_triton,
+    norm_rope_triton,
+)
 from vllm.model_executor.kernels.burst.head import Sketch
 from vllm.model_executor.kernels.burst.head import kernels as head
-from vllm.model_executor.kernels.burst.norm_rope import norm_rope_triton
 from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm_triton
 from vllm.v1.attention.backends.burst import split_kv, tree
 from vllm.v1.attention.backends.burst.tree import Launch, tree_attention_triton
@@ -114,8 +116,7 @@ def compile_ampere_kernels():
     inputs = path_inputs_of(BigramKind.SELECTOR, 1, 7, 16, 256, x.dtype, True, CPU)
     select_path(*inputs[:3], cache.draws, inputs[3])
     block_conv_triton(x, x[:2], x[:, :128], 8)
-    heads, weight = x.view(1, 128, 8, 128), x[:1, :128]
-    norm_rope_triton(heads, weight[0], weight, weight, zero, 2, 1e-6, True)
+    norm_rope_triton(*write_inputs(1, 4, 128, x.dtype, x.dtype, CPU)[:2], 3)
     cache_write_triton(*write_inputs(2, 0, 128, x.dtype, x.dtype, CPU), 1.0, None)
     activations.add_norm_triton(x[None], x, x[0], 1e-6, x.dtype)
     activations.quantize_triton(x, x.dtype, True)
@@ -152,8 +153,7 @@ def compile_kernels():
     rows = torch.zeros(8, 5120, dtype=torch.bfloat16)
     block_conv_triton(rows, rows[:2], rows[:, :640], 8)
     lay_out_triton(*make_inputs([(3, 8, 1)], 8, device=CPU))
-    heads, weight = torch.zeros(1, 2, 40, 128).bfloat16(), torch.ones(128).bfloat16()
-    norm_rope_triton(heads, weight, weight[None], weight[None], zero, 8, 1e-6, True)
+    norm_rope_triton(*write_inputs(1, 32, 128, rows.dtype, FP8, CPU)[:2], 3)
     compile_draft_kernels()
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tests.support import DEVICE, relative_error
-from vllm.model_executor.kernels.burst.norm_rope import (
+from vllm.model_executor.kernels.burst.cache_write import (
+    Rotation,
     norm_rope_reference,
     norm_rope_triton,
 )
@@ -24,16 +25,12 @@ def test_kernel_equals_reference(
     def random(*shape):
         return torch.randn(shape).to(DEVICE, dtype)
 
-    arguments = (
-        random(layers, 5, q_heads + 2 * k_heads, dim)[:, :, :-k_heads],
-        random(dim),
-        random(layers, dim),
-        random(40, rotary),
-        torch.tensor([0, 39, 7, 7, 21], device=DEVICE),
-        k_heads,
-        1e-6,
-        neox,
+    heads = random(layers, 5, q_heads + 2 * k_heads, dim)
+    positions = torch.tensor([0, 39, 7, 7, 21], device=DEVICE)
+    rotation = Rotation(
+        random(dim), random(layers, dim), random(40, rotary), positions, 1e-6, neox
     )
+    arguments = heads, rotation, k_heads
     ours, expected = norm_rope_triton(*arguments), norm_rope_reference(*arguments)
     assert [x.shape for x in ours] == [x.shape for x in expected]
     assert relative_error(torch.cat(ours, 2), torch.cat(expected, 2)) < tolerance

@@ -29,8 +29,8 @@ from vllm.model_executor.kernels.burst.cache_write import (
     Destination,
     Rotation,
     cache_write,
+    norm_rope,
 )
-from vllm.model_executor.kernels.burst.norm_rope import norm_rope
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
@@ -169,6 +169,11 @@ class BlockAttention(nn.Module):
             sinks=self.attention_sink_bias,
         )
 
+    def _rotation(self, positions: torch.Tensor, k_norms: torch.Tensor) -> Rotation:
+        table, neox = self.rope.cos_sin_cache, self.rope.is_neox_style
+        q_norm = self.q_norm.weight
+        return Rotation(q_norm, k_norms, table, positions, self.norm_eps, neox)
+
     def split(
         self, projected: torch.Tensor, positions: torch.Tensor, k_norms: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -177,16 +182,8 @@ class BlockAttention(nn.Module):
         The context's projection has no query heads.
         """
         heads = projected.unflatten(-1, (-1, self.head_dim))
-        queries, keys = norm_rope(
-            heads[:, :, : -self.num_kv_heads],
-            self.q_norm.weight,
-            k_norms,
-            self.rope.cos_sin_cache,
-            positions,
-            self.num_kv_heads,
-            self.norm_eps,
-            self.rope.is_neox_style,
-        )
+        rotation = self._rotation(positions, k_norms)
+        queries, keys = norm_rope(heads, rotation, self.num_kv_heads)
         values = heads[:, :, -self.num_kv_heads :]
         if self.value_scale != 1:
             values = values * self.value_scale
@@ -213,19 +210,11 @@ class BlockAttention(nn.Module):
         layers: Sequence[Destination],
     ) -> torch.Tensor:
         """Do as `split` does, but write keys and values straight to the cache."""
-        attn, rope = self.attn, self.rope
+        attn = self.attn
         in_fp8 = attn.query_quant is not None and attn.impl.supports_quant_query_input
-        rotation = Rotation(
-            self.q_norm.weight,
-            k_norms,
-            rope.cos_sin_cache,
-            positions,
-            self.norm_eps,
-            rope.is_neox_style,
-        )
         return cache_write(
             projected.unflatten(-1, (-1, self.head_dim)),
-            rotation,
+            self._rotation(positions, k_norms),
             layers,
             self.value_scale,
             cache_scales(attn)[0] if in_fp8 else None,
