@@ -14,10 +14,8 @@ from vllm.model_executor.drafters.bigram import Shortlist, logits_of
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.dflash import DFlashDrafter
 from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.worker.gpu.attn_utils import (
-    build_attn_metadata,
-    build_slot_mappings_by_layer,
-)
+from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.cache import DraftCache
@@ -142,17 +140,15 @@ class BlockSpeculator(BurstSpeculator):
             rows = slice(self._graph_context_rows(num_blocks))
             self._write_context(self.features[rows], rows)
             if metadata is not None and self.supports_decode_metadata_update:
-                self.cache.refresh_metadata(metadata)
+                self._update_draft_decode_metadata(metadata, num_blocks)
 
         def draft_and_plan(
             num_reqs: int, _: int, metadata: Any, slots: Any, *unused: Any
         ) -> None:
             self._draft(num_reqs, metadata, slots)
             if self.planner.trees:
-                drafts, owners = (
-                    self.draft_tokens[:num_reqs],
-                    self.idx_mapping[:num_reqs],
-                )
+                drafts = self.draft_tokens[:num_reqs]
+                owners = self.idx_mapping[:num_reqs]
                 self.planner.plan(drafts, owners, self.num_sampled, self.max_model_len)
 
         # Capturing runs the pass, which must leave the cache and proposals alone.
@@ -200,7 +196,7 @@ class BlockSpeculator(BurstSpeculator):
         if self.reads_final_norm:
             aux_hidden_states = [*aux_hidden_states[:-1], last_hidden_states]
         num_reqs, width = input_batch.num_reqs, self.num_query_per_req
-        tokens = input_batch.num_tokens
+        tokens, rows = input_batch.num_tokens, num_reqs * width
         if self.acceptance_estimator is not None:
             self.temperature.copy_(temperature)
 
@@ -217,9 +213,7 @@ class BlockSpeculator(BurstSpeculator):
 
         # The draft is dense, so data-parallel ranks need not agree on its graph.
         wanted = num_speculative_tokens != 0
-        graph = self.graphs.dispatch(
-            num_reqs, num_reqs * width, width, num_active_loras=0
-        )
+        graph = self.graphs.dispatch(num_reqs, rows, width, num_active_loras=0)
         replay = wanted and not is_profile and graph.cg_mode == CUDAGraphMode.FULL
         num_blocks = graph.num_tokens // width if replay else num_reqs
         in_graph = self._graph_context_rows(num_blocks) if replay else 0
@@ -260,9 +254,9 @@ class BlockSpeculator(BurstSpeculator):
             if not fits:
                 self.features[:in_graph] = features[:in_graph]
             if self.supports_decode_metadata_update:
-                self.cache.refresh_kernel_tables()
+                self._map_kernel_block_tables()
             else:
-                self._attention_metadata(input_batch, num_blocks, is_replay=True)
+                self._attention_metadata(input_batch, graph)
             if trees:
                 self.num_sampled[:num_reqs] = num_sampled
             self.graphs.run_fullgraph(graph)
@@ -270,10 +264,12 @@ class BlockSpeculator(BurstSpeculator):
                 self.step = None
                 return self.planner.tokens[:num_reqs]
         elif wanted:
-            slots = self.block_tables.slot_mappings[:, : num_reqs * width]
+            self.draft_max_seq_len = longest
+            eager = BatchExecutionDescriptor(CUDAGraphMode.NONE, rows, num_reqs)
+            slots = self.block_tables.slot_mappings[:, :rows]
             self._draft(
                 num_reqs,
-                self._attention_metadata(input_batch, num_reqs, is_replay=False),
+                self._attention_metadata(input_batch, eager),
                 build_slot_mappings_by_layer(slots, self.kv_cache_config),
             )
         return self.plan_drafts(self.draft_tokens[:num_reqs], wanted)
@@ -297,13 +293,8 @@ class BlockSpeculator(BurstSpeculator):
     def estimate_acceptance(self, logits: torch.Tensor, slots: torch.Tensor) -> None:
         """Give adaptive verification its confidences, if it is on."""
         if self.acceptance_estimator is not None:
-            self.acceptance_estimator.predict(
-                logits,
-                slots.repeat_interleave(self.num_speculative_steps),
-                self.depths[: len(logits)],
-                self.draft_token_confidence_probs,
-                self.temperature,
-            )
+            owners = slots.repeat_interleave(self.num_speculative_steps)
+            self._maybe_predict_acceptance(logits, owners, self.depths[: len(logits)])
 
     def _draft(
         self,
@@ -327,12 +318,9 @@ class BlockSpeculator(BurstSpeculator):
         ):
             hidden = self.model(buffers.input_ids[:rows], buffers.positions[:rows])
         # The last K rows predict. The anchor's is one of them if the block has only K.
-        predicting = hidden.view(num_blocks, width, -1)[
-            :, -self.num_speculative_steps :
-        ]
-        tokens = self.choose_tokens(
-            predicting.flatten(0, 1), buffers.positions[:rows:width]
-        )
+        blocks = hidden.view(num_blocks, width, -1)
+        predicting = blocks[:, -self.num_speculative_steps :].flatten(0, 1)
+        tokens = self.choose_tokens(predicting, buffers.positions[:rows:width])
         self.draft_tokens[:num_blocks] = tokens.view(num_blocks, -1)
 
     def _write_context(self, features: torch.Tensor, rows: slice) -> None:
@@ -364,35 +352,10 @@ class BlockSpeculator(BurstSpeculator):
         )
 
     def _attention_metadata(
-        self, batch: InputBatch, num_blocks: int, is_replay: bool
-    ) -> dict[str, Any]:
+        self, batch: InputBatch, graph: BatchExecutionDescriptor
+    ) -> dict[str, Any] | None:
         """Build it from upper bounds, since only the device knows the rejections."""
-        buffers, width, num_reqs = (
-            self.input_buffers,
-            self.num_query_per_req,
-            batch.num_reqs,
-        )
-        starts = torch.from_numpy(
-            self.arange_np[: num_blocks + 1].clip(max=num_reqs) * width
-        )
-        bounds = torch.zeros(num_blocks, dtype=torch.int32, device="cpu")
-        bounds[:num_reqs] = batch.seq_lens_cpu_upper_bound[:num_reqs] + width
-        bounds.clamp_(max=self.max_model_len)
-        return build_attn_metadata(
-            self.attn_groups,
-            num_blocks,
-            num_blocks * width,
-            buffers.query_start_loc[: num_blocks + 1],
-            starts,
-            width,
-            buffers.seq_lens,
-            # A graph keeps the kernels that were chosen for the longest context.
-            self.max_model_len if is_replay else int(bounds.max()),
-            [table[:num_blocks] for table in self.block_tables.input_block_tables],
-            self.block_tables.slot_mappings[:, : num_blocks * width],
-            self.kv_cache_config,
-            seq_lens_cpu_upper_bound=bounds,
-            positions=buffers.positions[: num_blocks * width],
-            is_prefilling=self.draft_is_prefilling[:num_blocks],
-            causal=self.cache.causal,
+        width, bounds = self.num_query_per_req, batch.seq_lens_cpu_upper_bound
+        return self._build_uniform_attn_metadata(
+            graph, batch.num_reqs, width, bounds, step=width, causal=self.cache.causal
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import chain
 
 import torch
 
@@ -31,7 +31,6 @@ class DraftCache:
     ):
         self.tables = tables
         self.windows = [mask.window for mask in layers.values()]
-        self.groups = [group for kv_group in groups for group in kv_group]
         group_of = {
             name: index
             for index, kv_group in enumerate(config.kv_cache_groups)
@@ -50,7 +49,7 @@ class DraftCache:
         self.context_slots = dict(zip(self.causal, slots, strict=True))
 
         self.pages = {}
-        for group in self.groups:
+        for group in chain(*groups):
             index = group.kv_cache_group_id
             table, size = tables.input_block_tables[index], tables.block_sizes[index]
             stride = (group.kernel_block_stride or 0) * (group.kernel_block_size or 0)
@@ -79,13 +78,3 @@ class DraftCache:
     def drop_pages(self, seq_lens: torch.Tensor, bound: Bound) -> None:
         tables = [(pages.table, pages.size) for pages in self.pages.values()]
         drop_pages(tables, seq_lens, bound)
-
-    def refresh_metadata(self, metadata: dict[str, Any]) -> None:
-        """Update attention metadata in place, with work that a graph can record."""
-        for group in self.groups:
-            group.update_draft_decode_metadata(metadata)
-
-    def refresh_kernel_tables(self) -> None:
-        """For backends whose pages are smaller than the cache manager's."""
-        for group in self.groups:
-            group.map_to_kernel_block_table(self.pages[group.kv_cache_group_id].table)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm.config import CUDAGraphMode
 from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
 from vllm.model_executor.drafters.description import markov_shortlist
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.path import previous_tokens
@@ -29,10 +28,6 @@ class EmbeddedDSparkSpeculator(BurstSpeculator, DSparkSpeculator):
     @property
     def shortlist_size(self) -> int:
         return min(markov_shortlist(self.draft_model_config.hf_config), self.vocab_size)
-
-    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        eager = self.speculative_config.enforce_eager
-        super().init_cudagraph_manager(CUDAGraphMode.NONE if eager else cudagraph_mode)
 
     def _try_enable_sharded_sequential_sampling(self) -> None:
         """Every rank selects every request's path, which needs no collective."""

@@ -36,11 +36,6 @@ class TokenByTokenSpeculator(BurstSpeculator):
             return 0
         return quantize_layers(self.model, PROJECTIONS, dtype)
 
-    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        eager = self.speculative_config.enforce_eager
-        mode = CUDAGraphMode.NONE if eager else cudagraph_mode
-        super().init_cudagraph_manager(mode)  # type: ignore[safe-super]
-
     def sample_draft(
         self,
         hidden_states: torch.Tensor,

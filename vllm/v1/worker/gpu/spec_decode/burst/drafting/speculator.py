@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.burst.plan import get_plan
 from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.model_executor.drafters.head import MAX_SCORED
@@ -74,6 +74,11 @@ class BurstSpeculator(DraftModelSpeculator):
     def target_sized_graphs(self) -> list[CudaGraphManager]:
         """List the managers of passes that have as many rows as the target's."""
         return []
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        eager = self.speculative_config.enforce_eager
+        mode = CUDAGraphMode.NONE if eager else cudagraph_mode
+        super().init_cudagraph_manager(mode)  # type: ignore[safe-super]
 
     def start_planning(self, max_drafts: int, trees: TokenTrees | None) -> None:
         """The runner calls this once it knows whether the target takes trees."""
