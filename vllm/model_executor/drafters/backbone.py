@@ -39,7 +39,7 @@ class Backbone(nn.Module):
         vllm_config: VllmConfig,
         draft: DraftDescription,
         prefix: str,
-        quantization: QuantizationConfig | None = None,
+        quantization: QuantizationConfig | None,
     ):
         super().__init__()
         self.draft = draft
@@ -109,10 +109,6 @@ class Backbone(nn.Module):
         count = quantize_layers(self, PROJECTIONS, dtype)
         self.process_weights_after_loading()
         return count
-
-    def fuse_cache_writes(self, wanted: bool) -> None:
-        for attention in self.attentions:
-            attention.fuses_write = wanted and attention.can_fuse_write
 
     def write_context(
         self,

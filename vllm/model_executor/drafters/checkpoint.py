@@ -41,10 +41,8 @@ PACKED_WEIGHT = re.compile(r"\.(weight_packed|qweight)$")
 def tensor_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:
     """Every tensor that the checkpoint may hold, by its public name."""
     hidden, inner = draft.hidden_size, draft.intermediate_size
-    queries, keys = (
-        draft.num_heads * draft.head_dim,
-        draft.num_kv_heads * draft.head_dim,
-    )
+    queries = draft.num_heads * draft.head_dim
+    keys = draft.num_kv_heads * draft.head_dim
     attention = {
         "q_proj": (queries, hidden),
         "k_proj": (keys, hidden),
@@ -208,13 +206,9 @@ def check_folder(folder: Path, draft: DraftDescription) -> None:
     for path in files:
         try:
             with safe_open(path, "pt") as file:
-                shapes = {
-                    name: file.get_slice(name).get_shape()
-                    for name in file.offset_keys()
-                }
-                in_bytes += [
-                    n for n in shapes if file.get_slice(n).get_dtype() in BYTE_DTYPES
-                ]
+                headers = {name: file.get_slice(name) for name in file.offset_keys()}
+                shapes = {name: each.get_shape() for name, each in headers.items()}
+                in_bytes += [n for n in shapes if headers[n].get_dtype() in BYTE_DTYPES]
                 if draft.reduces_vocabulary and "d2t" in shapes:
                     check_offsets(file.get_tensor("d2t"), draft)
         except FileNotFoundError as error:

@@ -230,9 +230,7 @@ class DraftDescription:
         """A head needs no map if it only leaves out added tokens, such as the mask."""
         return self.head_vocab_size < self.vocab_size * (1 - VOCABULARY_SLACK)
 
-    def check_fits(
-        self, hidden_size: int, num_layers: int, vocab_size: int | None = None
-    ) -> None:
+    def check_fits(self, hidden_size: int, num_layers: int, vocab_size: int) -> None:
         """Raise if this draft was made for a target of another size."""
         if self.target_hidden_size != hidden_size:
             raise WrongTarget(
@@ -251,7 +249,7 @@ class DraftDescription:
                 f"The draft's mask_token_id {self.mask_token_id} is outside its "
                 f"vocabulary of {self.vocab_size}."
             )
-        if vocab_size and abs(self.vocab_size / vocab_size - 1) > VOCABULARY_SLACK:
+        if abs(self.vocab_size / vocab_size - 1) > VOCABULARY_SLACK:
             raise WrongTarget(
                 f"The draft's vocab_size is {self.vocab_size}, but the target's is "
                 f"{vocab_size}. Use a draft that was trained for this target."

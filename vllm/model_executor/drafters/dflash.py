@@ -13,7 +13,6 @@ from vllm.model_executor.drafters.bigram import BigramHead, Shortlist
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.head import ShortlistHead
 from vllm.model_executor.drafters.placement import (
-    FUSED,
     draft_quantization,
     missing_scales,
     place,
@@ -21,8 +20,6 @@ from vllm.model_executor.drafters.placement import (
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import maybe_prefix
-
-__all__ = ["FUSED", "DFlashDrafter"]
 
 logger = init_logger(__name__)
 

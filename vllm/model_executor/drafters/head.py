@@ -86,6 +86,5 @@ class ShortlistHead(nn.Module):
         return -(-self.scored // (PICKS_PER_BUCKET * head.tp_size))
 
     def _rows(self, head: Any) -> torch.Tensor:
-        return head.weight.data[
-            : self.tokens - head.shard_indices.org_vocab_start_index
-        ]
+        start = head.shard_indices.org_vocab_start_index
+        return head.weight.data[: self.tokens - start]

@@ -52,7 +52,7 @@ def cache_scales(layer: Any) -> list[torch.Tensor]:
     return [layer._q_scale, layer._k_scale, layer._v_scale]  # noqa: SLF001
 
 
-def _has_plain_pages(layer: Attention, device: torch.device) -> bool:
+def has_plain_pages(layer: Attention, device: torch.device) -> bool:
     """Say whether the backend keeps keys beside values, and plans on the device."""
     # The portable platform's backend has no name.
     return device.type == "cpu" or layer.attn_backend.get_name() in PLAIN_BACKENDS
@@ -61,7 +61,7 @@ def _has_plain_pages(layer: Attention, device: torch.device) -> bool:
 def has_plain_cache(layer: Attention, device: torch.device) -> bool:
     """Whether our kernels can read and write this layer's cache."""
     return (
-        _has_plain_pages(layer, device)
+        has_plain_pages(layer, device)
         and layer.kv_cache_dtype in PLAIN_CACHE_DTYPES
         and all(scale.numel() == 1 for scale in cache_scales(layer))
     )
@@ -120,8 +120,8 @@ class BlockAttention(nn.Module):
         mask: LayerMask,
         cache: CacheConfig,
         prefix: str,
-        quantization: QuantizationConfig | None = None,
-        name: str = "self_attn",
+        quantization: QuantizationConfig | None,
+        name: str,
     ):
         super().__init__()
         self.head_dim = draft.head_dim
@@ -189,14 +189,6 @@ class BlockAttention(nn.Module):
             values = values * self.value_scale
         return queries, keys, values
 
-    @property
-    def has_plain_pages(self) -> bool:
-        return _has_plain_pages(self.attn, self.k_norm.weight.device)
-
-    @property
-    def can_fuse_write(self) -> bool:
-        return has_plain_cache(self.attn, self.k_norm.weight.device)
-
     def destination(self, slots: torch.Tensor) -> Destination:
         cache = self.attn.kv_cache
         cache = cache.view(FP8) if cache.itemsize == 1 else cache
@@ -246,9 +238,9 @@ class BlockLayer(nn.Module):
         mask: LayerMask,
         cache: CacheConfig,
         prefix: str,
-        quantization: QuantizationConfig | None = None,
-        name: str = "layers.0",
-        width: int = 1,
+        quantization: QuantizationConfig | None,
+        name: str,
+        width: int,
     ):
         super().__init__()
         self.input_layernorm = RMSNorm(draft.hidden_size, draft.norm_eps)
@@ -280,25 +272,24 @@ class BlockLayer(nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The next norm adds `update` to `residual`.
 
-        An update of [parts, rows, size] stands for its sum, and gives another such.
+        An update is [parts, rows, size], and stands for the sum of its parts.
         """
-        parts = update if update.dim() == 3 else update[None]
         attention, mlp = self.self_attn, self.mlp
         if self.convolves:
             dtype = update.dtype
-            x, residual = normed(parts, residual, self.input_layernorm, dtype)
+            x, residual = normed(update, residual, self.input_layernorm, dtype)
             parts = self.attention_conv(x.values, attention, positions)[None]
             x, residual = normed(parts, residual, self.post_attention_layernorm, dtype)
             parts = self.mlp_conv(x.values, self._mlp)[None]
         else:
             dtype = input_dtype(attention.qkv_proj)
-            x, residual = normed(parts, residual, self.input_layernorm, dtype)
+            x, residual = normed(update, residual, self.input_layernorm, dtype)
             x = quantize(attention.attend(x, positions), input_dtype(attention.o_proj))
             parts = project(attention.o_proj, x, may_split=True)
             dtype = input_dtype(mlp.gate_up_proj)
             x, residual = normed(parts, residual, self.post_attention_layernorm, dtype)
-            parts = project(mlp.down_proj, self._gated(x), update.dim() == 3)
-        return parts if update.dim() == 3 else parts[0], residual
+            parts = project(mlp.down_proj, self._gated(x), may_split=True)
+        return parts, residual
 
     def _gated(self, x: Scaled) -> Scaled:
         return project_gated(self.mlp.gate_up_proj, x, input_dtype(self.mlp.down_proj))

@@ -120,9 +120,8 @@ class ReferenceDrafter:
         size, rank, from_state = hidden.shape[1], shape.rank, None
         if shape.kind == BigramKind.GATED:
             name = "markov_head.gate_proj"
-            from_hidden, from_previous = tensors[f"{name}.weight"].split(
-                [size, rank], 1
-            )
+            parts = tensors[f"{name}.weight"].split([size, rank], 1)
+            from_hidden, from_previous = parts
         else:
             name = "markov_head.joint_proj"
             parts = tensors[f"{name}.weight"].split([rank, rank, size], 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -111,7 +111,7 @@ class PortableAttentionImpl(AttentionImpl[Any]):
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale = head_size, scale
         self.kv_cache_dtype, self.fp8 = kv_cache_dtype, FP8_CACHES.get(kv_cache_dtype)
-        self.window, self.cap, self.sinks = sliding_window, logits_soft_cap, sinks
+        self.window, self.sinks = sliding_window, sinks
         self.logits_soft_cap = logits_soft_cap
 
     def do_kv_cache_update(
@@ -130,10 +130,8 @@ class PortableAttentionImpl(AttentionImpl[Any]):
             )
         entries = torch.cat((key, value), -1)[: len(slot_mapping)].to(kv_cache.dtype)
         if slot_mapping.min() < 0:
-            entries, slot_mapping = (
-                entries[slot_mapping >= 0],
-                slot_mapping[slot_mapping >= 0],
-            )
+            real = slot_mapping >= 0
+            entries, slot_mapping = entries[real], slot_mapping[real]
         page_size = kv_cache.shape[2]
         kv_cache[slot_mapping // page_size, :, slot_mapping % page_size] = entries
 
@@ -166,7 +164,7 @@ class PortableAttentionImpl(AttentionImpl[Any]):
     def _attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor
     ) -> torch.Tensor:
-        if not self.cap and self.sinks is None:
+        if not self.logits_soft_cap and self.sinks is None:
             return torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, bias, scale=self.scale, enable_gqa=True
             )
@@ -174,8 +172,8 @@ class PortableAttentionImpl(AttentionImpl[Any]):
             x.repeat_interleave(q.shape[1] // x.shape[1], 1).float() for x in (k, v)
         )
         scores = q.float() @ k.mT * self.scale
-        if self.cap:
-            scores = torch.tanh(scores / self.cap) * self.cap
+        if cap := self.logits_soft_cap:
+            scores = torch.tanh(scores / cap) * cap
         scores += bias
         total = scores.logsumexp(-1, keepdim=True)
         if self.sinks is not None:
@@ -185,7 +183,6 @@ class PortableAttentionImpl(AttentionImpl[Any]):
 
 class PortableAttention(AttentionBackend):
     forward_includes_kv_cache_update = False
-    supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
 
     @staticmethod
     def get_name() -> str:
@@ -198,18 +195,6 @@ class PortableAttention(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[PortableAttentionBuilder]:
         return PortableAttentionBuilder
-
-    @classmethod
-    def supports_non_causal(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_sliding_window(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_sink(cls) -> bool:
-        return True
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:

@@ -13,6 +13,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.drafters.bigram import Shortlist, logits_of
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.dflash import DFlashDrafter
+from vllm.model_executor.drafters.layers import has_plain_cache, has_plain_pages
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -103,8 +104,11 @@ class BlockSpeculator(BurstSpeculator):
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)
-        names = [attention.attn.layer_name for attention in self.model.model.attentions]
-        self.model.model.fuse_cache_writes(self.plan.options.fuse_cache_writes)
+        attentions = self.model.model.attentions
+        names = [each.attn.layer_name for each in attentions]
+        if self.plan.options.fuse_cache_writes:
+            for each in attentions:
+                each.fuses_write = has_plain_cache(each.attn, self.device)
         self.cache = DraftCache(
             dict(zip(names, self.draft.layers, strict=True)),
             self.kv_cache_config,
@@ -114,7 +118,7 @@ class BlockSpeculator(BurstSpeculator):
             self.device,
         )
         self.bound = None
-        if all(attention.has_plain_pages for attention in self.model.model.attentions):
+        if all(has_plain_pages(each.attn, self.device) for each in attentions):
             self.bound = self.cache.bound(self.plan.options.draft_context)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
