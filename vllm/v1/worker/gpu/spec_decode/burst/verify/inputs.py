@@ -95,16 +95,12 @@ class BatchKinds:
         sampled = slots[states.temperature.np[slots] != 0]
         filtered = 0
         if len(sampled) and not processed:
-            filtered = int(
-                np.count_nonzero(
-                    (states.top_k.np[sampled] < vocab_size)
-                    | (states.top_p.np[sampled] < 1)
-                    | (states.min_p.np[sampled] > 0)
-                )
-            )
-        return cls(
-            len(sampled) < len(slots), filtered < len(sampled), filtered > 0, processed
-        )
+            has_filter = states.top_k.np[sampled] < vocab_size
+            has_filter |= states.top_p.np[sampled] < 1
+            has_filter |= states.min_p.np[sampled] > 0
+            filtered = int(np.count_nonzero(has_filter))
+        greedy, unfiltered = len(sampled) < len(slots), filtered < len(sampled)
+        return cls(greedy, unfiltered, filtered > 0, processed)
 
 
 class Verdict(NamedTuple):

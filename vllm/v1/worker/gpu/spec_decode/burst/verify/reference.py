@@ -66,9 +66,8 @@ def decide(
         # Sun et al., "Block Verification Accelerates Speculative Decoding".
         for j in range(depth):
             weights[:, j + 1] = (weights[:, j] * ratios[:, j]).clamp(max=1)
-        spare = (weights - torch.minimum(weights[..., None] * p, q).sum(-1)).clamp(
-            min=0
-        )
+        overlap = torch.minimum(weights[..., None] * p, q).sum(-1)
+        spare = (weights - overlap).clamp(min=0)
         stop = (spare / (spare + (1 - weights))).where(weights < 1, 1)
         passed = drafted & (uniforms <= stop[:, 1:])
         accepted = (passed * torch.arange(1, depth + 1, device=p.device)).amax(-1)
@@ -89,10 +88,8 @@ def read_drafts(
     wanted = starts + torch.arange(depth + 1, device=starts.device)
     rows = torch.minimum(wanted, ends - 1).clamp(min=0)
     tokens = rows if batch.row_tokens is None else batch.row_tokens[rows]
-    anchors, drafts = (
-        batch.positions[tokens[:, 0]],
-        batch.input_ids[tokens[:, 1:]].long(),
-    )
+    anchors = batch.positions[tokens[:, 0]]
+    drafts = batch.input_ids[tokens[:, 1:]].long()
     real = (wanted[:, 1:] < ends) & (drafts >= 0) & (drafts < vocab_size)
     if batch.prefill_lens is not None:
         # A step that starts inside the prefill has placeholders for drafts.
@@ -160,9 +157,8 @@ def verify(
         accepted = accepted.where(greedy.flatten(), num_passed)
         final = final.where(greedy.flatten(), drawn.argmax(-1))
 
-    tokens = torch.nn.functional.pad(drafts, (0, 1)).where(
-        depths < accepted[:, None], -1
-    )
+    tokens = torch.nn.functional.pad(drafts, (0, 1))
+    tokens = tokens.where(depths < accepted[:, None], -1)
     tokens[requests, accepted] = final
     num_rows = batch.row_starts.diff()
     emits = num_rows > 0

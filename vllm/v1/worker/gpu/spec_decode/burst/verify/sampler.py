@@ -1,5 +1,7 @@
 """Our verifier behind vLLM's rejection sampler interface."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 
@@ -75,8 +77,61 @@ class BurstRejectionSampler(RejectionSampler):
     ) -> SamplerOutput:
         if self.timer:
             self.timer.begin("verify")
-        verify_drafts = self._verify_trees if self.trees else self._verify_chains
-        return verify_drafts(logits, input_batch, draft_logits)
+        sampler, slots = self.sampler, input_batch.idx_mapping_np
+        prefill_lens = sampler.req_states.prefill_len.gpu
+        if self.trees:
+            drawn = self._draw_after_each(logits, input_batch)
+            if self.needs_only_tokens(slots, input_batch.has_structured_output_reqs):
+                verdict = self.trees.accept(input_batch, drawn, prefill_lens)
+                return SamplerOutput(
+                    sampled_token_ids=verdict.tokens,
+                    logprobs_tensors=None,
+                    num_nans=None,
+                    num_sampled=verdict.num_sampled,
+                    num_rejected=verdict.num_rejected,
+                )
+            input_batch = self.trees.as_chains(input_batch, logits, drawn)
+
+        logprobs_dims = sampler.get_logprobs_dims(slots)
+        has_processor = sampler.may_mask_logits[slots]
+        mixed = has_processor.any()
+        if (
+            sampler.return_sampling_mask
+            or (logprobs_dims and sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES)
+            or (mixed and not self._can_split(has_processor, logits.shape[1]))
+        ):
+            return super().__call__(logits, input_batch, draft_logits)
+
+        batch = Batch(
+            input_batch.cu_num_logits,
+            input_batch.idx_mapping,
+            input_batch.input_ids,
+            input_batch.positions,
+            input_batch.logits_indices,
+            input_batch.seq_lens,
+            prefill_lens,
+        )
+        verdict = self._run(logits, batch, slots, draft_logits, processed=False)
+        if mixed:
+            requests = np.flatnonzero(has_processor)
+            verdict = self._redo_processed(
+                verdict, requests, logits, input_batch, draft_logits
+            )
+        return SamplerOutput(
+            sampled_token_ids=verdict.tokens,
+            logprobs_tensors=self._get_logprobs_tensors(
+                verdict.tokens,
+                verdict.num_sampled,
+                logits,
+                input_batch.cu_num_logits,
+                input_batch.cu_num_logits_np,
+                input_batch.expanded_idx_mapping,
+                logprobs_dims,
+            ),
+            num_nans=get_num_nans(logits) if sampler.compute_nans else None,
+            num_sampled=verdict.num_sampled,
+            num_rejected=verdict.num_rejected,
+        )
 
     def _prepare_draws(self, trees: TokenTrees, dtype: torch.dtype) -> None:
         states = self.sampler.sampling_states
@@ -102,81 +157,6 @@ class BurstRejectionSampler(RejectionSampler):
             or sampler.get_logprobs_dims(slots)
         )
 
-    def _verify_trees(
-        self,
-        logits: torch.Tensor,
-        batch: InputBatch,
-        draft_logits: DraftLogitsCache | None,
-    ) -> SamplerOutput:
-        assert self.trees is not None
-        drawn = self._draw_after_each(logits, batch)
-        if not self.needs_only_tokens(
-            batch.idx_mapping_np, batch.has_structured_output_reqs
-        ):
-            chains = self.trees.as_chains(batch, logits, drawn)
-            return self._verify_chains(logits, chains, draft_logits)
-        verdict = self.trees.accept(
-            batch, drawn, self.sampler.req_states.prefill_len.gpu
-        )
-        return SamplerOutput(
-            sampled_token_ids=verdict.tokens,
-            logprobs_tensors=None,
-            num_nans=None,
-            num_sampled=verdict.num_sampled,
-            num_rejected=verdict.num_rejected,
-        )
-
-    def _verify_chains(
-        self,
-        logits: torch.Tensor,
-        input_batch: InputBatch,
-        draft_logits: DraftLogitsCache | None,
-    ) -> SamplerOutput:
-        sampler, slots = self.sampler, input_batch.idx_mapping_np
-        logprobs_dims = sampler.get_logprobs_dims(slots)
-        has_processor = sampler.may_mask_logits[slots]
-        mixed = has_processor.any()
-        if (
-            sampler.return_sampling_mask
-            or (logprobs_dims and sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES)
-            or (mixed and not self._can_split(has_processor, logits.shape[1]))
-        ):
-            return super().__call__(logits, input_batch, draft_logits)
-
-        batch = Batch(
-            input_batch.cu_num_logits,
-            input_batch.idx_mapping,
-            input_batch.input_ids,
-            input_batch.positions,
-            input_batch.logits_indices,
-            input_batch.seq_lens,
-            sampler.req_states.prefill_len.gpu,
-        )
-        verdict = self._run(logits, batch, slots, draft_logits, processed=False)
-        if mixed:
-            verdict = self._redo_processed(
-                verdict,
-                np.flatnonzero(has_processor),
-                logits,
-                input_batch,
-                draft_logits,
-            )
-        return SamplerOutput(
-            sampled_token_ids=verdict.tokens,
-            logprobs_tensors=self._get_logprobs_tensors(
-                verdict.tokens,
-                verdict.num_sampled,
-                logits,
-                input_batch.cu_num_logits,
-                input_batch.cu_num_logits_np,
-                input_batch.expanded_idx_mapping,
-                logprobs_dims,
-            ),
-            num_nans=get_num_nans(logits) if sampler.compute_nans else None,
-            num_sampled=verdict.num_sampled,
-            num_rejected=verdict.num_rejected,
-        )
-
     def _draw_after_each(self, logits: torch.Tensor, batch: InputBatch) -> torch.Tensor:
         """Draw from each row the token that plain decoding would, with no processor."""
         states = self.sampler.sampling_states
@@ -193,10 +173,8 @@ class BurstRejectionSampler(RejectionSampler):
     def _draw(
         self, logits: torch.Tensor, rows: Batch, kinds: BatchKinds
     ) -> torch.Tensor:
-        settings, rule = (
-            SamplingTensors.of(self.sampler.sampling_states),
-            VerifyConfig(1, fp64=self.rule.fp64),
-        )
+        settings = SamplingTensors.of(self.sampler.sampling_states)
+        rule = VerifyConfig(1, fp64=self.rule.fp64)
         return verify(logits, rows, settings, None, rule, kinds).tokens[:, 0]
 
     def _can_split(self, has_processor: np.ndarray, vocab_size: int) -> bool:
@@ -216,24 +194,19 @@ class BurstRejectionSampler(RejectionSampler):
         processed: bool,
     ) -> Verdict:
         assert draft_logits is None or isinstance(draft_logits, ProposalCache)
-        if self.trees and len(slots) > MAX_REQS_PER_CALL:
-            parts = [
-                self._run(
-                    logits, batch.part(some), slots[some], draft_logits, processed
-                )
-                for first in range(0, len(slots), MAX_REQS_PER_CALL)
-                for some in [slice(first, min(first + MAX_REQS_PER_CALL, len(slots)))]
-            ]
-            return Verdict(*map(torch.cat, zip(*parts, strict=True)))
         states = self.sampler.sampling_states
-        return verify(
-            logits,
-            batch,
-            SamplingTensors.of(states),
-            draft_logits.proposals if draft_logits else None,
-            self.rule,
-            BatchKinds.of(states, slots, logits.shape[1], processed),
-        )
+        settings, count = SamplingTensors.of(states), len(slots)
+        proposals = draft_logits.proposals if draft_logits else None
+
+        def run(part: Batch, its_slots: np.ndarray) -> Verdict:
+            kinds = BatchKinds.of(states, its_slots, logits.shape[1], processed)
+            return verify(logits, part, settings, proposals, self.rule, kinds)
+
+        if not self.trees or count <= MAX_REQS_PER_CALL:
+            return run(batch, slots)
+        bounds = pairwise([*range(0, count, MAX_REQS_PER_CALL), count])
+        parts = [run(batch.part(slice(a, b)), slots[a:b]) for a, b in bounds]
+        return Verdict(*map(torch.cat, zip(*parts, strict=True)))
 
     def _redo_processed(
         self,

@@ -1,7 +1,6 @@
 """This module allocates scratch tables, and launches the stages that a batch needs."""
 
 from functools import cache, partial
-from itertools import product
 
 import torch
 
@@ -201,23 +200,15 @@ def warm_up(
     """Compile every stage now, so that no request waits for it."""
     ints = torch.zeros(2, dtype=torch.int32, device=device)
     longs = ints.long()
-    proposals = None
-    if sampled_drafts:
-        probs = torch.zeros(
-            1, rule.num_drafts, MAX_CANDIDATES, dtype=torch.float32, device=device
-        )
-        proposals = Proposals(probs.int(), probs)
-    for processed, index in product((False, True), range(3)):
-        kinds = BatchKinds(index == 0, index == 1, index == 2, processed)
-        if processed and kinds.filtered:
-            continue
-        logits = torch.zeros(
-            1, vocab_size, dtype=torch.float32 if processed else dtype, device=device
-        )
-        # The one request has no rows, so every program returns at once.
-        batch = Batch(
-            ints, longs[:1], ints, longs, *(() if processed else (longs, ints, ints))
-        )
-        verify(
-            logits, batch, SamplingTensors.neutral(1, device), proposals, rule, kinds
-        )
+    probs = ints.new_zeros(1, rule.num_drafts, MAX_CANDIDATES, dtype=torch.float32)
+    proposals = Proposals(probs.int(), probs) if sampled_drafts else None
+    settings = SamplingTensors.neutral(1, device)
+    raw = ints.new_zeros(1, vocab_size, dtype=dtype)
+    # The one request has no rows, so every program returns at once.
+    batch = Batch(ints, longs[:1], ints, longs, longs, ints, ints)
+    for index in range(3):
+        kinds = BatchKinds(index == 0, index == 1, index == 2)
+        verify(raw, batch, settings, proposals, rule, kinds)
+    for greedy in (True, False):  # Processed logits are fp32, and need no filter.
+        kinds = BatchKinds(greedy, not greedy, False, processed=True)
+        verify(raw.float(), Batch(*batch[:4]), settings, proposals, rule, kinds)
