@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import run
 from vllm.entrypoints.burst.main import main
-from vllm.entrypoints.burst.timed_run import Job, Run, Step
+from vllm.entrypoints.burst.timed_run import Job, Run
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS, SHIPPED_TARGET
 
 pytestmark = pytest.mark.usefixtures("downloaded_smollm2")
@@ -64,8 +64,8 @@ def test_a_refusal_ends_the_process_with_no_output():
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("last", [7, 8], ids=["same text", "other text"])
 def test_the_demo_reports_what_its_two_engines_did(command, monkeypatch, last):
-    fast = Run([[Step([5, 6, 7], 2)]], 0.4, 3.0, "vllm-burst on cpu")
-    plain = Run([[Step([token], 0) for token in (5, 6, last)]], 1.0, 1.0, "plain")
+    fast = Run([[[5, 6, 7]]], 0.4, 3.0, "vllm-burst on cpu")
+    plain = Run([[[token] for token in (5, 6, last)]], 1.0, 1.0, "plain")
     monkeypatch.setattr(Job, "run", lambda job, spec: fast if spec else plain)
     status, output, _ = command("demo", "--method=dflash", "--prompt=Hi", "--json")
     assert not status and list(json.loads(output).items()) == [

@@ -47,15 +47,11 @@ def running(arguments: EngineArgs) -> Iterator[LLM]:
     try:
         yield llm
     finally:
-        stop(llm)
-
-
-def stop(llm: LLM) -> None:
-    llm.llm_engine.engine_core.shutdown()
-    # The caller's name for it would keep the weights in memory.
-    vars(llm).clear()
-    gc.collect()
-    cleanup_dist_env_and_memory()
+        llm.llm_engine.engine_core.shutdown()
+        # The caller's name for it would keep the weights in memory.
+        vars(llm).clear()
+        gc.collect()
+        cleanup_dist_env_and_memory()
 
 
 def encode(llm: LLM, prompt: Prompt, max_tokens: int, chat: bool = True) -> list[int]:

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from vllm import LLM, SamplingParams
 from vllm.config.burst.options import is_enabled
+from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, fetch_target
@@ -23,10 +24,7 @@ CONTEXT = 8192
 WARM_UP_TOKENS = 12
 
 
-@dataclass(frozen=True)
-class Step:
-    tokens: list[int]
-    drafted: int  # how many of them, from the first, are accepted drafts
+Step = list[int]  # the tokens that one engine step gave
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Run:
 
     @property
     def tokens(self) -> list[list[int]]:
-        return [[*chain(*(step.tokens for step in reply))] for reply in self.replies]
+        return [[*chain(*reply)] for reply in self.replies]
 
     @property
     def tokens_per_second(self) -> float:
@@ -69,7 +67,7 @@ class Job:
 
     def run(self, spec: dict[str, Any] | None) -> Run:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        llm = LLM(
+        arguments = EngineArgs(
             self.target,
             speculative_config=spec,
             # In 16 bits, near-ties between tokens flip with the size of the batch.
@@ -82,24 +80,23 @@ class Job:
             disable_log_stats=False,
             use_tqdm_on_load=False,
         )
-        try:
+        with engines.running(arguments) as llm:
             served_by = self._check_live(llm) if spec else "plain decoding"
             self._reply(llm, self.prompts[0][:WARM_UP_TOKENS], WARM_UP_TOKENS)
             before, began = read_acceptance(llm), time.perf_counter()
             replies = [self._reply(llm, p, self.max_tokens) for p in self.prompts]
             seconds = time.perf_counter() - began
             acceptance = read_acceptance(llm) - before
-        finally:
-            engines.stop(llm)
         return Run(replies, seconds, acceptance.tokens_a_step, served_by)
 
     def pieces(self, steps: Sequence[Step]) -> Iterator[tuple[str, bool]]:
         """A reply's text, piece by piece, and whether the draft wrote it."""
         stream = DecodeStream(skip_special_tokens=True)
         for step in steps:
-            texts = [stream.step(self.decoder, token) or "" for token in step.tokens]
-            yield "".join(texts[: step.drafted]), True
-            yield "".join(texts[step.drafted :]), False
+            texts = [stream.step(self.decoder, token) or "" for token in step]
+            # The last is the target's own, unless the reply ended before it.
+            yield "".join(texts[:-1]), True
+            yield "".join(texts[-1:]), False
 
     @staticmethod
     def _check_live(llm: LLM) -> str:
@@ -120,7 +117,5 @@ class Job:
         while engine.has_unfinished_requests():
             for output in engine.step():
                 assert isinstance(output, RequestOutput)
-                tokens = list(output.outputs[0].token_ids)
-                # The last is the target's own, unless the reply ended before it.
-                steps.append(Step(tokens, max(len(tokens) - 1, 0)))
+                steps.append(list(output.outputs[0].token_ids))
         return steps

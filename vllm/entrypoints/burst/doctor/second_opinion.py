@@ -45,10 +45,8 @@ class SecondOpinion:
         lent: Lent,
     ):
         assert config.speculative_config is not None
-        source, target = (
-            config.speculative_config.draft_model_config,
-            config.model_config,
-        )
+        source = config.speculative_config.draft_model_config
+        target = config.model_config
         self.wiring, self.recordings = wiring_of(config), recordings
         saved = read_draft(source, config.load_config.download_dir)
         own = dict(checkpoint.read_tensors(saved.items(), self.wiring.draft))

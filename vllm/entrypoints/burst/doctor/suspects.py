@@ -68,11 +68,8 @@ class Suspects:
         if rope.get("rope_type") == "yarn":
             # Some trainers interpolate the frequencies, and leave the amplitude at 1.
             factors = {1.0, round(1 + 0.1 * math.log(rope["factor"]), 4)}
-            section = (
-                "rope_scaling"
-                if self._layers.get("rope_scaling")
-                else "rope_parameters"
-            )
+            has_old_key = self._layers.get("rope_scaling")
+            section = "rope_scaling" if has_old_key else "rope_parameters"
             for value in sorted(factors - {rope.get("attention_factor")}):
                 yield Suspect(
                     "YaRN amplitude",

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -34,21 +34,23 @@ class Sampling:
         return vars(self) | {"seed": self.seed + index if self.temperature else None}
 
 
+@dataclass(frozen=True)
+class Load:
+    task: Task
+    sampling: Sampling
+    concurrency: int
+    # With a new salt, no pass finds another's prompts in the prefix cache.
+    cache_salt: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
 class Backend(Protocol):
     setup: Setup
 
     def ready(self, task: Task, max_tokens: int) -> AbstractContextManager[Any]:
         """The other methods work inside it."""
 
-    def answer(
-        self,
-        task: Task,
-        sampling: Sampling,
-        concurrency: int,
-        cache_salt: str,
-        on_reply: OnReply,
-    ) -> None:
-        """Keep `concurrency` requests open until each prompt has its reply."""
+    def answer(self, load: Load, on_reply: OnReply) -> None:
+        """Keep `load.concurrency` requests open until each prompt has its reply."""
 
     def acceptance_so_far(self) -> Acceptance: ...
 
@@ -68,18 +70,13 @@ def measure(
     results.folder.mkdir(parents=True, exist_ok=True)
     with backend.ready(task, sampling.max_tokens):
         for concurrency in concurrencies:
-            # With a new salt, no pass finds another's prompts in the prefix cache.
             first = replace(task, prompts=task.prompts[:concurrency])
-            backend.answer(first, short, concurrency, _salt(), lambda *_: None)
+            backend.answer(Load(first, short, concurrency), lambda *_: None)
             before = backend.acceptance_so_far()
             title = f"{backend.setup.label}, {concurrency} at a time"
             with tqdm(desc=title, total=len(task.prompts), unit="reply") as bar:
                 run = Run(backend.setup, concurrency)
                 on_reply = partial(keep, run, bar)
-                backend.answer(task, sampling, concurrency, _salt(), on_reply)
+                backend.answer(Load(task, sampling, concurrency), on_reply)
             run.counted = backend.acceptance_so_far() - before
             results.save()
-
-
-def _salt() -> str:
-    return uuid.uuid4().hex

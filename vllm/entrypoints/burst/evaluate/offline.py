@@ -16,7 +16,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.acceptance import Acceptance
 from vllm.entrypoints.burst.counters import read_acceptance
-from vllm.entrypoints.burst.evaluate.measure import Backend, OnReply, Sampling
+from vllm.entrypoints.burst.evaluate.measure import Backend, Load, OnReply
 from vllm.entrypoints.burst.evaluate.results import OURS, PLAIN, STOCK, Reply, Setup
 from vllm.entrypoints.burst.evaluate.tasks import Task
 from vllm.model_executor.drafters.shipped import (
@@ -86,23 +86,15 @@ class Engine:
             ]
             yield
 
-    def answer(
-        self,
-        task: Task,
-        sampling: Sampling,
-        concurrency: int,
-        cache_salt: str,
-        on_reply: OnReply,
-    ) -> None:
-        engine, waiting = self.llm.llm_engine, iter(range(len(task.prompts)))
+    def answer(self, load: Load, on_reply: OnReply) -> None:
+        engine, waiting = self.llm.llm_engine, iter(range(len(load.task.prompts)))
         began: dict[int, float] = {}
         first: dict[int, float] = {}
         while True:
-            for index in islice(waiting, concurrency - len(began)):
-                params = SamplingParams(stop=[*task.stop], **sampling.of_prompt(index))
-                prompt = dict(
-                    prompt_token_ids=self.inputs[index], cache_salt=cache_salt
-                )
+            for index in islice(waiting, load.concurrency - len(began)):
+                sampling, tokens = load.sampling.of_prompt(index), self.inputs[index]
+                params = SamplingParams(stop=[*load.task.stop], **sampling)
+                prompt = dict(prompt_token_ids=tokens, cache_salt=load.cache_salt)
                 began[index] = time.perf_counter()
                 engine.add_request(str(index), cast(Any, prompt), params)
             if not began:

@@ -16,7 +16,7 @@ import openai
 
 from vllm.benchmarks.serve import fetch_spec_decode_metrics
 from vllm.entrypoints.burst.acceptance import Acceptance
-from vllm.entrypoints.burst.evaluate.measure import OnReply, Sampling
+from vllm.entrypoints.burst.evaluate.measure import Load, OnReply
 from vllm.entrypoints.burst.evaluate.results import SERVER, Reply, Setup
 from vllm.entrypoints.burst.evaluate.tasks import Task
 
@@ -43,30 +43,22 @@ class Server:
     def ready(self, task: Task, max_tokens: int) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def answer(
-        self,
-        task: Task,
-        sampling: Sampling,
-        concurrency: int,
-        cache_salt: str,
-        on_reply: OnReply,
-    ) -> None:
+    def answer(self, load: Load, on_reply: OnReply) -> None:
         async def user(client: openai.AsyncOpenAI, waiting: Iterator[int]) -> None:
             for index in waiting:
-                body = sampling.of_prompt(index) | {"cache_salt": cache_salt}
                 try:
-                    on_reply(index, await self._ask(client, task, index, body))
+                    on_reply(index, await self._ask(client, load, index))
                 except (openai.APIError, EOFError) as error:
-                    place = task.prompts[index].place
+                    place = load.task.prompts[index].place
                     raise ValueError(f"{place} got no reply: {error}") from error
 
         async def users() -> None:
-            waiting = iter(range(len(task.prompts)))
+            waiting = iter(range(len(load.task.prompts)))
             async with (
                 openai.AsyncOpenAI(**self.options) as client,
                 asyncio.TaskGroup() as group,
             ):
-                for _ in range(concurrency):
+                for _ in range(load.concurrency):
                     group.create_task(user(client, waiting))
 
         try:
@@ -74,10 +66,9 @@ class Server:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _ask(
-        self, client: Any, task: Task, index: int, body: dict[str, Any]
-    ) -> Reply:
-        prompt, began = task.prompts[index], time.perf_counter()
+    async def _ask(self, client: Any, load: Load, index: int) -> Reply:
+        task, began = load.task, time.perf_counter()
+        prompt = task.prompts[index]
         api = client.chat.completions if task.chat else client.completions
         stream = await api.create(
             **{"messages": prompt.messages} if task.chat else {"prompt": prompt.text},
@@ -85,21 +76,20 @@ class Server:
             stop=task.stop,
             stream=True,
             stream_options={"include_usage": True},
-            extra_body=body,
+            extra_body=load.sampling.of_prompt(index) | {"cache_salt": load.cache_salt},
         )
         pieces, times, last = [], [], None
         async for last in stream:
             for choice in last.choices:
                 times.append(time.perf_counter() - began)
-                pieces.append(
-                    (choice.delta.content if task.chat else choice.text) or ""
-                )
+                pieces.append(choice.delta.content if task.chat else choice.text)
         if not times or last is None or last.usage is None:
             raise EOFError("the server ended its stream early.")
         metrics = (getattr(last, "metrics", None) or {}).get("speculative_decoding")
         acceptance = metrics and Acceptance(tuple(metrics["acceptance_histogram"]))
         tokens = last.usage.completion_tokens
-        return Reply("".join(pieces), tokens, times[0], times[-1], acceptance)
+        text = "".join(filter(None, pieces))
+        return Reply(text, tokens, times[0], times[-1], acceptance)
 
     def acceptance_so_far(self) -> Acceptance:
         async def fetch() -> Any:

@@ -76,10 +76,8 @@ def _categories(runs: Sequence[Json], names: Sequence[str]) -> str:
 
 
 def _advice(best: Json) -> str:
-    opening, spec = (
-        f"Fastest with {best['concurrency']} at a time",
-        best["speculative_config"],
-    )
+    opening = f"Fastest with {best['concurrency']} at a time"
+    spec = best["speculative_config"]
     if spec is None:
         return f"{opening}: plain decoding, with no --speculative-config."
     return (

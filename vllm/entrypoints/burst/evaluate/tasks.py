@@ -81,18 +81,10 @@ def _gsm8k(data: Path | None, shots: int, shot_data: Path | None) -> Task:
         if len(examples := _read_problems(file)[:shots]) < shots:
             raise ValueError(f"--shots is {shots}, but {file} has {len(examples)}.")
     opening = "".join(f"Question: {e.text}\nAnswer: {e.answer}\n\n" for e in examples)
-    prompts = [
-        replace(
-            question,
-            messages=[
-                {
-                    "role": "user",
-                    "content": f"{opening}Question: {question.text}\nAnswer:",
-                }
-            ],
-        )
-        for question in questions
-    ]
+    prompts = []
+    for question in questions:
+        text = f"{opening}Question: {question.text}\nAnswer:"
+        prompts.append(replace(question, messages=[{"role": "user", "content": text}]))
     return Task("gsm8k", prompts, chat=False, stop=("Question:",))
 
 
