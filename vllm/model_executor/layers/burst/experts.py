@@ -146,9 +146,8 @@ def _compare(layer: Any, tokens: int) -> None:
     x, ids = x.bfloat16(), ids.int()
     ours = moe.run_experts(x, experts, ids, topk_weights).double()
     with override_forward_context(ForwardContext({}, {}, {})):
-        theirs = layer.quant_method.apply(
-            layer, x, topk_weights, ids, None, None
-        ).double()
+        theirs = layer.quant_method.apply(layer, x, topk_weights, ids, None, None)
+    theirs = theirs.double()
     in_fp8 = experts.down.format in (Format.MXFP4_FOR_FP8, Format.FP8_BLOCKS)
     error = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
     if not error <= (TOLERANCE_IN_FP8 if in_fp8 else TOLERANCE):
@@ -179,11 +178,8 @@ def attach(model: torch.nn.Module, shapes: dict[tuple, int] | None = None) -> No
         logger.warning(
             "small_batch_experts has no effect: no layer has routed experts."
         )
-    reasons, served, check = (
-        Counter[str](),
-        Counter[int](),
-        StartupCheck(shapes is None),
-    )
+    reasons, served = Counter[str](), Counter[int]()
+    check = StartupCheck(shapes is None)
     for layer in layers:
         if reason := why_not(layer):
             reasons[f"does not work with {reason}"] += 1

@@ -133,10 +133,8 @@ def _rescore_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     row, bucket = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    group, pick = (
-        tl.arange(0, BUCKET_SIZE) * BUCKETS + bucket,
-        tl.arange(0, PICKS_PER_BUCKET),
-    )
+    group = tl.arange(0, BUCKET_SIZE) * BUCKETS + bucket
+    pick = tl.arange(0, PICKS_PER_BUCKET)
     start_next(OVERLAP)
     await_inputs(OVERLAP)
     keys = tl.load(keys_ptr + row * GROUPS + group, group < GROUPS, NO_KEY)

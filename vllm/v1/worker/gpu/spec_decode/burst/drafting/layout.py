@@ -118,11 +118,8 @@ def _lay_out_kernel(
     token = tl.where(exists & (lane == 0), anchor, mask_token_id)
     tl.store(out.input_ids + at, token, in_block)
     tl.store(out.positions + at, tl.minimum(first + lane, max_len - 1), in_block)
-    tl.store(
-        out.slots + at,
-        _cache_slots(pages, request, first + lane, fits & writes),
-        in_block,
-    )
+    block_slots = _cache_slots(pages, request, first + lane, fits & writes)
+    tl.store(out.slots + at, block_slots, in_block)
     tl.store(out.is_padding + at, request >= num_requests, in_block)
     tl.store(out.query_starts + request, tl.minimum(request, num_requests) * WIDTH)
     tl.store(

@@ -37,10 +37,8 @@ def _drop_pages_kernel(
     length = tl.load(seq_lens_ptr + request)
     dropped = tl.maximum(length - RECENT - UNIT, 0) // UNIT * UNIT
     page = UNIT // PAGE + tl.arange(0, LANES)
-    places, kept = (
-        table_ptr + request * table_stride + page,
-        page * PAGE < length - dropped,
-    )
+    places = table_ptr + request * table_stride + page
+    kept = page * PAGE < length - dropped
     moved = tl.load(places + dropped // PAGE, kept)
     tl.debug_barrier()
     tl.store(places, moved, kept)

@@ -49,10 +49,8 @@ def _allot_kernel(
     queries, logits = 0, 0
     for start in range(0, requests, REQUESTS):
         request = start + lane
-        counts, exists = (
-            _counts(inputs, request, requests, NUM_BINS),
-            request < requests,
-        )
+        counts = _counts(inputs, request, requests, NUM_BINS)
+        exists = request < requests
         sure = tl.max(tl.where(bin_index[None, :] < last, counts, 0), 1)
         tied = tl.max(tl.where(bin_index[None, :] <= last, counts, 0), 1) - sure
         ahead = tl.cumsum(tied, 0) - tied

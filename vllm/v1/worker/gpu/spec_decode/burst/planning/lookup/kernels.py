@@ -61,10 +61,8 @@ def _choose_kernel(
     if slot < 0:
         return
     text, count = texts.tokens + slot * text_stride, tl.load(texts.lengths + slot)
-    sampled, depth = (
-        tl.load(texts.num_sampled + request),
-        tl.load(score.depths + slot),
-    )
+    sampled = tl.load(texts.num_sampled + request)
+    depth = tl.load(score.depths + slot)
     is_decided = (depth > 0) & (depth <= sampled)
     right = tl.load(text + count + depth - sampled - 1, is_decided, 0)
     won = (right == tl.load(score.looked_up + slot)).to(tl.int32)
@@ -72,13 +70,8 @@ def _choose_kernel(
     record = tl.load(score.records + slot) + tl.where(is_decided, won, 0)
     record = tl.minimum(tl.maximum(record, -MAX_RECORD), MAX_RECORD)
 
-    best = tl.max(
-        tl.load(
-            matches_ptr + request * tiles + tile,
-            (tile < tiles) & (tile * TILE < count),
-            0,
-        )
-    )
+    searched = (tile < tiles) & (tile * TILE < count)
+    best = tl.max(tl.load(matches_ptr + request * tiles + tile, searched, 0))
     size, place = (best >> 32).to(tl.int32), (best & 0x7FFFFFFF).to(tl.int32)
     found = tl.load(text + place + lane % tl.maximum(count - place, 1))
     found = tl.minimum(tl.maximum(found, 0), vocab_size - 1)

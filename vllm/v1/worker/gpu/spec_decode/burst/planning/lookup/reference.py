@@ -41,9 +41,8 @@ def look_up(
         sampled, depth = int(texts.num_sampled[request]), int(score.depths[slot])
         if 0 < depth <= sampled:
             right = text[depth - sampled - 1]
-            won = int(right == score.looked_up[slot]) - int(
-                right == score.drafted[slot]
-            )
+            won = int(right == score.looked_up[slot])
+            won -= int(right == score.drafted[slot])
             score.records[slot].add_(won).clamp_(-MAX_RECORD.value, MAX_RECORD.value)
 
         size, place = _match(text)
