@@ -29,8 +29,8 @@ from vllm.model_executor.kernels.burst.cache_write import (
     Destination,
     Rotation,
     cache_write,
+    norm_rope,
 )
-from vllm.model_executor.kernels.burst.norm_rope import norm_rope
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
@@ -52,7 +52,7 @@ def cache_scales(layer: Any) -> list[torch.Tensor]:
     return [layer._q_scale, layer._k_scale, layer._v_scale]  # noqa: SLF001
 
 
-def _has_plain_pages(layer: Attention, device: torch.device) -> bool:
+def has_plain_pages(layer: Attention, device: torch.device) -> bool:
     """Say whether the backend keeps keys beside values, and plans on the device."""
     # The portable platform's backend has no name.
     return device.type == "cpu" or layer.attn_backend.get_name() in PLAIN_BACKENDS
@@ -61,7 +61,7 @@ def _has_plain_pages(layer: Attention, device: torch.device) -> bool:
 def has_plain_cache(layer: Attention, device: torch.device) -> bool:
     """Whether our kernels can read and write this layer's cache."""
     return (
-        _has_plain_pages(layer, device)
+        has_plain_pages(layer, device)
         and layer.kv_cache_dtype in PLAIN_CACHE_DTYPES
         and all(scale.numel() == 1 for scale in cache_scales(layer))
     )
@@ -120,8 +120,8 @@ class BlockAttention(nn.Module):
         mask: LayerMask,
         cache: CacheConfig,
         prefix: str,
-        quantization: QuantizationConfig | None = None,
-        name: str = "self_attn",
+        quantization: QuantizationConfig | None,
+        name: str,
     ):
         super().__init__()
         self.head_dim = draft.head_dim
@@ -169,6 +169,11 @@ class BlockAttention(nn.Module):
             sinks=self.attention_sink_bias,
         )
 
+    def _rotation(self, positions: torch.Tensor, k_norms: torch.Tensor) -> Rotation:
+        table, neox = self.rope.cos_sin_cache, self.rope.is_neox_style
+        q_norm = self.q_norm.weight
+        return Rotation(q_norm, k_norms, table, positions, self.norm_eps, neox)
+
     def split(
         self, projected: torch.Tensor, positions: torch.Tensor, k_norms: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -177,28 +182,12 @@ class BlockAttention(nn.Module):
         The context's projection has no query heads.
         """
         heads = projected.unflatten(-1, (-1, self.head_dim))
-        queries, keys = norm_rope(
-            heads[:, :, : -self.num_kv_heads],
-            self.q_norm.weight,
-            k_norms,
-            self.rope.cos_sin_cache,
-            positions,
-            self.num_kv_heads,
-            self.norm_eps,
-            self.rope.is_neox_style,
-        )
+        rotation = self._rotation(positions, k_norms)
+        queries, keys = norm_rope(heads, rotation, self.num_kv_heads)
         values = heads[:, :, -self.num_kv_heads :]
         if self.value_scale != 1:
             values = values * self.value_scale
         return queries, keys, values
-
-    @property
-    def has_plain_pages(self) -> bool:
-        return _has_plain_pages(self.attn, self.k_norm.weight.device)
-
-    @property
-    def can_fuse_write(self) -> bool:
-        return has_plain_cache(self.attn, self.k_norm.weight.device)
 
     def destination(self, slots: torch.Tensor) -> Destination:
         cache = self.attn.kv_cache
@@ -213,19 +202,11 @@ class BlockAttention(nn.Module):
         layers: Sequence[Destination],
     ) -> torch.Tensor:
         """Do as `split` does, but write keys and values straight to the cache."""
-        attn, rope = self.attn, self.rope
+        attn = self.attn
         in_fp8 = attn.query_quant is not None and attn.impl.supports_quant_query_input
-        rotation = Rotation(
-            self.q_norm.weight,
-            k_norms,
-            rope.cos_sin_cache,
-            positions,
-            self.norm_eps,
-            rope.is_neox_style,
-        )
         return cache_write(
             projected.unflatten(-1, (-1, self.head_dim)),
-            rotation,
+            self._rotation(positions, k_norms),
             layers,
             self.value_scale,
             cache_scales(attn)[0] if in_fp8 else None,
@@ -257,9 +238,9 @@ class BlockLayer(nn.Module):
         mask: LayerMask,
         cache: CacheConfig,
         prefix: str,
-        quantization: QuantizationConfig | None = None,
-        name: str = "layers.0",
-        width: int = 1,
+        quantization: QuantizationConfig | None,
+        name: str,
+        width: int,
     ):
         super().__init__()
         self.input_layernorm = RMSNorm(draft.hidden_size, draft.norm_eps)
@@ -291,25 +272,24 @@ class BlockLayer(nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The next norm adds `update` to `residual`.
 
-        An update of [parts, rows, size] stands for its sum, and gives another such.
+        An update is [parts, rows, size], and stands for the sum of its parts.
         """
-        parts = update if update.dim() == 3 else update[None]
         attention, mlp = self.self_attn, self.mlp
         if self.convolves:
             dtype = update.dtype
-            x, residual = normed(parts, residual, self.input_layernorm, dtype)
+            x, residual = normed(update, residual, self.input_layernorm, dtype)
             parts = self.attention_conv(x.values, attention, positions)[None]
             x, residual = normed(parts, residual, self.post_attention_layernorm, dtype)
             parts = self.mlp_conv(x.values, self._mlp)[None]
         else:
             dtype = input_dtype(attention.qkv_proj)
-            x, residual = normed(parts, residual, self.input_layernorm, dtype)
+            x, residual = normed(update, residual, self.input_layernorm, dtype)
             x = quantize(attention.attend(x, positions), input_dtype(attention.o_proj))
             parts = project(attention.o_proj, x, may_split=True)
             dtype = input_dtype(mlp.gate_up_proj)
             x, residual = normed(parts, residual, self.post_attention_layernorm, dtype)
-            parts = project(mlp.down_proj, self._gated(x), update.dim() == 3)
-        return parts if update.dim() == 3 else parts[0], residual
+            parts = project(mlp.down_proj, self._gated(x), may_split=True)
+        return parts, residual
 
     def _gated(self, x: Scaled) -> Scaled:
         return project_gated(self.mlp.gate_up_proj, x, input_dtype(self.mlp.down_proj))

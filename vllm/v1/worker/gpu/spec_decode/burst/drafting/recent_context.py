@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 
 
@@ -36,10 +37,8 @@ def _drop_pages_kernel(
     length = tl.load(seq_lens_ptr + request)
     dropped = tl.maximum(length - RECENT - UNIT, 0) // UNIT * UNIT
     page = UNIT // PAGE + tl.arange(0, LANES)
-    places, kept = (
-        table_ptr + request * table_stride + page,
-        page * PAGE < length - dropped,
-    )
+    places = table_ptr + request * table_stride + page
+    kept = page * PAGE < length - dropped
     moved = tl.load(places + dropped // PAGE, kept)
     tl.debug_barrier()
     tl.store(places, moved, kept)
@@ -60,6 +59,7 @@ def drop_pages_triton(
 def drop_pages_reference(
     tables: list[tuple[torch.Tensor, int]], seq_lens: torch.Tensor, bound: Bound
 ) -> None:
+    """`tables` come with the tokens in one of their pages."""
     for request, length in enumerate(seq_lens.tolist()):
         dropped = max((length - bound.recent) // bound.unit - 1, 0) * bound.unit
         seq_lens[request] -= dropped
@@ -69,10 +69,4 @@ def drop_pages_reference(
             table[request, first : first + len(recent)] = recent.clone()
 
 
-def drop_pages(
-    tables: list[tuple[torch.Tensor, int]], seq_lens: torch.Tensor, bound: Bound
-) -> None:
-    """`tables` come with the tokens in one of their pages."""
-    (drop_pages_triton if seq_lens.is_cuda else drop_pages_reference)(
-        tables, seq_lens, bound
-    )
+drop_pages = by_device(drop_pages_triton, drop_pages_reference)
