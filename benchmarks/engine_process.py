@@ -47,10 +47,12 @@ def _time_speculator(seconds):
     model_runner.init_speculator = build
 
 
-def _serve(pipe, ours, target, drafter, options):
+def _serve(pipe, ours, target, drafter, prepare, options):
     os.environ.update(VLLM_BURST=str(int(ours)), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     began, seconds = time.monotonic(), []
     _time_speculator(seconds)
+    if prepare:
+        prepare()
     # The cache has a fixed size, so an engine need not find most of the card free.
     llm = LLM(target, gpu_memory_utilization=0.05, **options)
     runner = runner_of(llm)
@@ -71,10 +73,11 @@ def _serve(pipe, ours, target, drafter, options):
 
 
 class EngineProcess:
-    def __init__(self, ours, target, drafter="dflash", **options):
+    def __init__(self, ours, target, drafter="dflash", prepare=None, **options):
+        """`prepare` is called in the new process, before the engine starts."""
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        arguments = theirs, ours, target, drafter, options
+        arguments = theirs, ours, target, drafter, prepare, options
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()  # So that `result` raises if the process dies.

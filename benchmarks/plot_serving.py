@@ -1,16 +1,20 @@
-"""Draws results/serving-dense.json as results/serving-dense.png."""
+"""Draws results/serving-PAIR.json as results/serving-PAIR.png."""
 
+import argparse
 import json
 from statistics import mean
 
 from matplotlib.figure import Figure
 
 from benchmarks.report import RESULTS
-from benchmarks.serving_sides import LOADS
+from benchmarks.serving_sides import LOADS, PAIRS
 
 
 def main():
-    saved = json.loads((RESULTS / "serving-dense.json").read_text())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pair", choices=list(PAIRS), default="dense")
+    file = RESULTS / f"serving-{parser.parse_args().pair}.json"
+    saved = json.loads(file.read_text())
     rows = {row["case"]: row for row in saved["rows"]}
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
@@ -26,7 +30,7 @@ def main():
     panels[0].set_ylabel("Tokens a second, against best stock")
     panels[0].set_ylim(bottom=0)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
-    figure.savefig(RESULTS / "serving-dense.png", dpi=100)
+    figure.savefig(file.with_suffix(".png"), dpi=100)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Output tokens a second of a widened pair, on real prompts, against best stock.
 
 serving_sides.py has the pairs, the sides and the cases. An engine of the dense pair
-needs up to 36 GiB, and as many as `--at-once` take turns on one GPU.
+needs up to 36 GiB, and as many as `--at-once` take turns on one GPU. One of the other
+pairs needs about 50 GiB beside its KV cache.
 """
 
 import argparse
@@ -21,18 +22,37 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.acceptance import read_prompts
 from benchmarks.engine_process import EngineProcess, runner_of
 from benchmarks.report import Report
-from benchmarks.serving_sides import LONG_PROMPT, MAX_MODEL_LEN, PAIRS, SAMPLING, Case
+from benchmarks.serving_hybrids import STEP_BATCHES, plain_step_ms, requests_that_fit
+from benchmarks.serving_sides import (
+    LOADS,
+    LONG_PROMPT,
+    MAX_MODEL_LEN,
+    PAIRS,
+    SAMPLING,
+    Case,
+    Side,
+)
 from benchmarks.trees import editing_prompts
 from vllm import SamplingParams
+from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.drafters.shipped import fetch_target
 
-MAX_TOKENS, MAX_SHORT_PROMPT, CACHE_BYTES = 192, 1024, 9 << 30
+MAX_TOKENS, MAX_SHORT_PROMPT = 192, 1024
 # At one request plain decoding is slow, and as fast on any text, so it does less.
 PLAIN_REQUESTS = 2
 # A side is run again only if it comes this near to the best of stock's sides.
 CONTENDER = 0.95
 WARM_UPS = [Case(n, kind, n, "warm-up") for kind in SAMPLING for n in (1, 24)]
 WARM_UPS += [Case(128, "sampled", 32, "warm-up")]
+# The sides of stock's that the room in our KV cache is compared with.
+ROOM_BASELINES = "stock", "stock, replay"
+# Two engines of this side fit on the card, and start fast.
+STEP_SIDE = Side(
+    None,
+    {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [*STEP_BATCHES]},
+    options=dict(max_num_seqs=max(STEP_BATCHES), kv_cache_memory_bytes=12 << 30),
+)
+STEP_ROUNDS = 3
 
 
 class Run(NamedTuple):
@@ -97,13 +117,18 @@ def check_defaults(llm):
     assert speculator.head.shortlist and speculator.weight_format == "fp8"
 
 
-def start(side, target, spec):
+def register_widened_hybrids():
+    """Only an engine that runs these classes spends the time to import them."""
+    from benchmarks.widened_hybrid_model import register
+
+    register()
+
+
+def start(pair, side, target, spec, is_public=False):
+    """The public shapes run in vLLM's own class, with random weights."""
     uses_the_draft = side.spec is not None and "method" not in side.spec
     spec = spec | side.spec if uses_the_draft else side.spec
-    return EngineProcess(
-        side.is_ours,
-        str(target),
-        spec and spec["method"],
+    options = dict(
         speculative_config=spec,
         compilation_config=side.compilation or {},
         skip_tokenizer_init=True,
@@ -111,9 +136,36 @@ def start(side, target, spec):
         max_model_len=MAX_MODEL_LEN,
         max_num_seqs=128,
         max_num_batched_tokens=8192,
-        kv_cache_memory_bytes=CACHE_BYTES,
+        kv_cache_memory_bytes=pair.cache_gib << 30,
         kernel_config=dict(enable_jit_warmup=False, enable_cutedsl_warmup=False),
     )
+    if is_public:
+        target, options["load_format"] = target.with_name("public"), "dummy"
+    return EngineProcess(
+        side.is_ours,
+        str(target),
+        pair.drafter if uses_the_draft else spec and spec["method"],
+        register_widened_hybrids if pair.is_hybrid and not is_public else None,
+        **options | (pair.options or {}) | (side.options or {}),
+    )
+
+
+def compare_plain_steps(report, pair, target, prompts):
+    """Show how near a widened hybrid's cost is to the public model's."""
+    engines = [start(pair, STEP_SIDE, target, None, public) for public in (True, False)]
+    for count in STEP_BATCHES:
+        for engine in engines:  # Side by side, since each has kernels to compile.
+            engine.submit(plain_step_ms, prompts[:count])
+        for engine in engines:
+            engine.result()
+        rounds = [
+            [engine.call(plain_step_ms, prompts[:count]) for engine in engines]
+            for _ in range(STEP_ROUNDS)
+        ]
+        case = f"plain step of the public shape and of the widened one, batch {count}"
+        report.add(case, *map(median, zip(*rounds, strict=True)), "ms a step")
+    for engine in engines:
+        engine.close()
 
 
 def choose_prompts(gsm8k, spec_bench, tokenizer):
@@ -157,6 +209,7 @@ class Comparison:
     def __init__(self, pair, prompts, stop):
         self.pair, self.prompts, self.stop = pair, prompts, stop
         self.runs = defaultdict(lambda: defaultdict(list))  # By case, and then by side.
+        self.room = {}  # By side.
 
     def warm_up(self, engines):
         for engine in engines.values():
@@ -165,6 +218,8 @@ class Comparison:
             engine.result()
             if self.pair.sides[name].is_ours:
                 engine.call(check_defaults)
+            if self.pair.is_hybrid:
+                self.room[name] = engine.call(requests_that_fit)
 
     def speeds(self, case):
         runs = self.runs[case].items()
@@ -194,8 +249,27 @@ class Comparison:
                 run = engines[name].call(serve, prompts, asked, self.stop)
                 self.runs[case][name].append(run)
 
+    def report_room(self, report):
+        for name in filter(self.room.__contains__, ROOM_BASELINES):
+            report.add(
+                f"requests that fit in the same memory, at 2k tokens each: {name}",
+                self.room[name],
+                self.room["ours"],
+                "requests",
+                more_is_better=True,
+                cache_gib=self.pair.cache_gib,
+            )
+
+    def report_agreement(self, report, source):
+        case = self.pair.cases[0]
+        replies = self.runs[case]["ours"][0].replies
+        share = agreement(source, self.prompts[case.prompts], replies)
+        report.add("greedy tokens as the small target's", 1, share, "share", True)
+        return share
+
     def report(self, report, case):
         if (best := self.best_stock(case)) is None:
+            print(f"{case}: {self.speeds(case)}", flush=True)
             return
         speeds, runs = self.speeds(case), self.runs[case]
 
@@ -217,39 +291,71 @@ class Comparison:
         )
 
 
-def main():
+def parse_arguments():
+    """Give them with the pair, of which they may choose a part."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
     parser.add_argument("spec_bench", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("--pair", choices=list(PAIRS), default="dense")
     parser.add_argument("--source", type=Path, help="a local copy of SmolLM2")
     parser.add_argument(
-        "--keep", type=Path, help="a folder to keep the pair's 19 GB in"
+        "--keep", type=Path, help="a folder to keep the pair in, of up to 19 GB"
     )
-    parser.add_argument("--at-once", type=int, default=3, help="engines on the GPU")
+    parser.add_argument("--at-once", type=positive, help="engines on the GPU")
+    parser.add_argument("--cache-gib", type=positive, help="of each engine's KV cache")
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument(
+        "--sides",
+        nargs="*",
+        help="run only these against ours. With none, only a hybrid's plain step runs",
+    )
+    parser.add_argument(
+        "--loads", nargs="+", type=int, choices=list(LOADS), help="requests at a time"
+    )
     args = parser.parse_args()
-    pair, source = PAIRS[args.pair], args.source or fetch_target()
+    pair = PAIRS[args.pair]
+    if unknown := set(args.sides or ()) - set(pair.sides):
+        parser.error(f"{sorted(unknown)} are not among the sides {list(pair.sides)}")
+    if args.sides == [] and not pair.is_hybrid:
+        parser.error("--sides needs a name with this pair")
+    if args.sides is not None:
+        names = args.sides and ["ours", *args.sides]
+        pair = pair._replace(sides={name: pair.sides[name] for name in names})
+    return args, pair._replace(
+        cases=[c for c in pair.cases if c.concurrency in (args.loads or LOADS)],
+        at_once=args.at_once or pair.at_once,
+        cache_gib=args.cache_gib or pair.cache_gib,
+    )
+
+
+def main():
+    args, pair = parse_arguments()
+    source, share = args.source or fetch_target(), None
     tokenizer = AutoTokenizer.from_pretrained(source)
     prompts = choose_prompts(args.gsm8k, args.spec_bench, tokenizer)
     comparison = Comparison(pair, prompts, tokenizer.eos_token_id)
     host = cpuinfo.get_cpu_info()["brand_raw"]
-    report = Report(f"serving-{args.pair}", module="serving", host=host)
+    is_partial = not pair.sides or args.loads is not None
+    report = Report(f"serving-{args.pair}", is_partial, module="serving", host=host)
     with tempfile.TemporaryDirectory() as scratch:
         target, spec = pair.make(source, args.keep or Path(scratch))
-        for first in range(0, len(pair.sides), args.at_once):
-            sides = islice(pair.sides.items(), first, first + args.at_once)
-            engines = {name: start(side, target, spec) for name, side in sides}
+        for first in range(0, len(pair.sides), pair.at_once):
+            sides = islice(pair.sides.items(), first, first + pair.at_once)
+            engines = {name: start(pair, side, target, spec) for name, side in sides}
             comparison.warm_up(engines)
+            comparison.report_room(report)
             for case in pair.cases:
                 comparison.measure(case, engines, args.repeats)
                 comparison.report(report, case)
             for engine in engines.values():
                 engine.close()
-    replies = comparison.runs[pair.cases[0]]["ours"][0].replies
-    share = agreement(source, prompts[pair.cases[0].prompts], replies)
-    report.add("greedy tokens as the small target's", 1, share, "share", True)
-    assert share > 0.9, "In bf16 near-ties flip, but not this often."
+            if "ours" in engines:
+                share = comparison.report_agreement(report, source)
+        if pair.is_hybrid:
+            compare_plain_steps(report, pair, target, prompts["mixed"])
+    assert share is None or share > pair.min_agreement, (
+        "Rounding flips near-ties, but not this often."
+    )
 
 
 if __name__ == "__main__":

@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from benchmarks import widened
+from benchmarks import widened, widened_hybrid
 from benchmarks.verify import SAMPLINGS
 from vllm.model_executor.drafters.shipped import shipped_config
 
 MAX_MODEL_LEN, LONG_PROMPT = 32_768, 32_000
 SIZES = [1, 2, 4, *range(8, 128, 8), *range(128, 1024, 64), *range(1024, 2049, 128)]
-FULL_GRAPHS = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": SIZES}
+LARGE_GRAPHS = {"cudagraph_capture_sizes": SIZES}
+FULL_GRAPHS = {"cudagraph_mode": "FULL"} | LARGE_GRAPHS
 
 
 class Side(NamedTuple):
@@ -23,6 +25,7 @@ class Side(NamedTuple):
     compilation: dict | None = None
     prompts: tuple[str, ...] = ("mixed", "editing", "long")
     is_ours: bool = False
+    options: dict | None = None  # These are laid over the pair's engine options.
 
 
 class Case(NamedTuple):
@@ -41,6 +44,13 @@ class Pair(NamedTuple):
     make: Callable[[Path, Path], tuple[Path, dict]]
     sides: dict[str, Side]
     cases: list[Case]
+    drafter: str = "dflash"
+    options: dict | None = None  # Of every side's engine.
+    at_once: int = 3
+    cache_gib: int = 9
+    # The least share of the greedy tokens that the small model must choose too.
+    min_agreement: float = 0.9
+    is_hybrid: bool = False
 
 
 SAMPLED = SAMPLINGS["top-k and top-p"]
@@ -50,14 +60,14 @@ SAMPLING = {
     "temperature 1": SAMPLINGS["top-p"],
     "repetition penalty": SAMPLED | {"repetition_penalty": 1.05},
 }
+FP8_DRAFT = {"quantization": "fp8"}
+ADAPTIVE = dict(draft_sample_method="probabilistic", enable_adaptive_verification=True)
+REPLAY = {"use_replayssm": True}
 SIDES = {
     "ours": Side({}, is_ours=True),
     "stock": Side({}),
-    "stock, FP8 draft": Side({"quantization": "fp8"}, FULL_GRAPHS),
-    "stock, adaptive": Side(
-        dict(draft_sample_method="probabilistic", enable_adaptive_verification=True),
-        {"cudagraph_capture_sizes": SIZES},
-    ),
+    "stock, FP8 draft": Side(FP8_DRAFT, FULL_GRAPHS),
+    "stock, adaptive": Side(ADAPTIVE, LARGE_GRAPHS),
     "plain": Side(None, FULL_GRAPHS),
     "suffix": Side(
         dict(method="suffix", num_speculative_tokens=16), None, ("editing",)
@@ -68,13 +78,24 @@ SIDES = {
         ("editing",),
     ),
 }
+# Delta nets have no full graph of a step with a prefill, and to ask for one would also
+# lose their piecewise graphs.
+HYBRID_SIDES = {
+    "ours": SIDES["ours"],
+    "stock, replay": Side({}, options=REPLAY),
+    "stock": SIDES["stock"],
+    "stock, replay, FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, options=REPLAY),
+    "stock, FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS),
+    "plain": Side(None, LARGE_GRAPHS),
+    "plain, replay": Side(None, LARGE_GRAPHS, options=REPLAY),
+    "stock, replay, adaptive": Side(ADAPTIVE, LARGE_GRAPHS, options=REPLAY),
+}
 LOADS = {1: 12, 8: 48, 32: 128, 64: 192, 128: 320}
+LOAD_CASES = [
+    Case(n, kind, count) for n, count in LOADS.items() for kind in ("greedy", "sampled")
+]
 CASES = [
-    *(
-        Case(n, kind, count)
-        for n, count in LOADS.items()
-        for kind in ("greedy", "sampled")
-    ),
+    *LOAD_CASES,
     Case(1, "temperature 1", 10),
     *(Case(n, "repetition penalty", LOADS[n]) for n in (1, 8)),
     Case(1, "greedy", 8, "editing"),
@@ -97,4 +118,34 @@ def make_dense(source, home):
     return target, spec | {"model": str(draft)}
 
 
-PAIRS = {"dense": Pair(make_dense, SIDES, CASES)}
+def make_hybrid(shapes, drafter, source, home):
+    """Widen SmolLM2 and one of its drafts to the `shapes` of a Qwen hybrid."""
+    spec, home = shipped_config(drafter), home / shapes.public["model_type"]
+    if not (home / "draft/model.safetensors").exists():
+        widened_hybrid.save_pair(source, spec["model"], home, shapes, "cuda")
+        torch.cuda.empty_cache()
+    return home / "target", spec | {"model": str(home / "draft")}
+
+
+def hybrid_pair(shapes, drafter, **options):
+    """States fill most of a card under load, so one engine has it at a time."""
+    return Pair(
+        partial(make_hybrid, shapes, drafter),
+        HYBRID_SIDES,
+        LOAD_CASES,
+        drafter,
+        # FlashInfer's prefill for the gated delta net compiles for minutes.
+        {"additional_config": {"gdn_prefill_backend": "triton"}, **options},
+        at_once=1,
+        # Of an H200's 139 GiB, this leaves 28 beside the larger pair's weights.
+        cache_gib=76,
+        min_agreement=0.8,
+        is_hybrid=True,
+    )
+
+
+PAIRS = {
+    "dense": Pair(make_dense, SIDES, CASES),
+    "hybrid": hybrid_pair(widened_hybrid.QWEN3_8_27B, "dflash2"),
+    "moe": hybrid_pair(widened_hybrid.QWEN3_6_35B_A3B, "dflash", kv_cache_dtype="fp8"),
+}

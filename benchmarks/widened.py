@@ -1,4 +1,4 @@
-"""Pads a small Llama and its DFlash draft to Qwen3-8B's shapes, keeping their function.
+"""Pads a small Llama and its draft to a large model's shapes, keeping their function.
 
 The pair then writes real text, with real acceptance, at a large model's cost. What is
 added is random, and is multiplied by zero on its way into the residual stream.
@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import pad
 
 from benchmarks.step import QWEN3_8B
 
@@ -102,6 +103,23 @@ class Widener:
         assert kind.endswith("norm"), name
         return self.vector(x, self.stream)
 
+    def convolution(self, name, x, group_sizes):
+        """Of DFlash2. A wide group of channels is a part of one small group."""
+        if name.endswith("base_kernel"):
+            return pad(x, (0, self.stream[1] - x.shape[-1]), value=1)
+        small, wide = group_sizes
+        groups = x.unflatten(0, (-1, self.small.hidden_size // small))
+        rows = torch.arange(self.small.hidden_size // wide), self.stream[1] // wide
+        taps = groups.repeat_interleave(small // wide, 1)
+        return torch.cat([self.reader(tap, rows, self.stream) for tap in taps])
+
+    def selector(self, name, x, rank):
+        """Of DFlash2. The added ranks meet zeros in the successors' codebook."""
+        if name.endswith("hidden_projection.weight"):
+            return self.reader(x, (torch.arange(len(x)), rank), self.stream)
+        widen = self.writer if "successor" in name else self.reader
+        return widen(x, self.tokens, (torch.arange(x.shape[1]), rank))
+
     def head(self, x, unlikely):
         """Every added token is as likely as the `unlikely` one."""
         x = x.to(self.device).float()
@@ -121,27 +139,29 @@ class Widener:
             save_file(tensors, folder / f"model-{index:02}.safetensors")
 
 
-def _read(folder):
+def read_checkpoint(folder):
     config = json.loads(Path(folder, "config.json").read_text())
     config.pop("torch_dtype", None)
     return config, load_file(Path(folder, "model.safetensors"))
 
 
+def _layer(tensors, stem, index, small_depth):
+    """Beyond the small model's depth, its layers come again and write nothing."""
+    prefix = f"{stem}.{index % small_depth}."
+    for name in (name for name in tensors if name.startswith(prefix)):
+        is_silent = index >= small_depth and ("o_proj" in name or "down_" in name)
+        yield name.replace(prefix, f"{stem}.{index}."), tensors[name] * (not is_silent)
+
+
 def widen_target(source, folder, unlikely, device, shape=QWEN3_8B, depth=DEPTH):
     """It is saved as a Mistral, which is a Llama that vLLM has its own layers for."""
-    config, tensors = _read(source)
+    config, tensors = read_checkpoint(source)
     widener, small_depth = Widener(config, shape, device), config["num_hidden_layers"]
 
     def shards():
         for layer in range(depth):
-            prefix, shard = f"model.layers.{layer % small_depth}.", {}
-            for name in (name for name in tensors if name.startswith(prefix)):
-                is_silent = layer >= small_depth and (
-                    "o_proj" in name or "down_" in name
-                )
-                wide = widener.widen(name, tensors[name] * (not is_silent), False)
-                shard[name.replace(prefix, f"model.layers.{layer}.")] = wide
-            yield shard
+            small = _layer(tensors, "model.layers", layer, small_depth)
+            yield {name: widener.widen(name, x, False) for name, x in small}
         for name in ("model.embed_tokens.weight", "model.norm.weight"):
             yield {name: widener.widen(name, tensors[name], False)}
         head = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
@@ -156,9 +176,25 @@ def widen_target(source, folder, unlikely, device, shape=QWEN3_8B, depth=DEPTH):
         shutil.copyfile(file, folder / file.name)
 
 
-def widen_draft(source, folder, device, shape=QWEN3_8B, depth=DEPTH):
-    config, tensors = _read(source)
-    widener = Widener(config, shape, device)
-    shard = {name: widener.widen(name, x, True) for name, x in tensors.items()}
-    widener.save(folder, config | {"num_target_layers": depth}, [shard])
+def widen_draft(source, folder, device, shape=QWEN3_8B, depth=DEPTH, options=None):
+    """`depth` is the target's, and `options` are laid over the `dflash_config`."""
+    config, tensors = read_checkpoint(source)
+    widener, small_depth = Widener(config, shape, device), config["num_hidden_layers"]
+    small = config["dflash_config"]
+    wide = small | (options or {})
+    for layer in range(small_depth, shape.get("num_hidden_layers", small_depth)):
+        tensors |= dict(_layer(tensors, "layers", layer, small_depth))
+
+    def widen(name, x):
+        x = x.to(device).float()
+        if "_conv." in name:
+            sizes = small["conv_group_size"], wide["conv_group_size"]
+            return widener.convolution(name, x, sizes)
+        if name.startswith("candidate_selector."):
+            return widener.selector(name, x, wide["selector_rank"])
+        return widener.widen(name, x, True)
+
+    shard = {name: widen(name, x) for name, x in tensors.items()}
+    changes = {"num_target_layers": depth, "dflash_config": wide}
+    widener.save(folder, config | changes, [shard])
     (folder / "model-00.safetensors").rename(folder / "model.safetensors")

@@ -26,6 +26,8 @@ def test_logits_of_target_and_draft(draft, tmp_path):
     target, wide_draft = tmp_path / "target", tmp_path / "draft"
     widened.widen_target(source, target, 7, "cpu", WIDE, tiny.DEPTH + 2)
     widened.widen_draft(draft, wide_draft, "cpu", WIDE, tiny.DEPTH + 2)
+    deeper = WIDE | dict(num_hidden_layers=3, layer_types=["full_attention"] * 3)
+    widened.widen_draft(draft, tmp_path / "deeper", "cpu", deeper, tiny.DEPTH + 2)
     shards = [load_file(file) for file in target.glob("*.safetensors")]
     tensors = {name: x for shard in shards for name, x in shard.items()}
     save_file(tensors, target / "model.safetensors", {"format": "pt"})
@@ -35,6 +37,7 @@ def test_logits_of_target_and_draft(draft, tmp_path):
     ours, expected = (model(torch.tensor([text])).logits[0] for model in (wide, small))
     assert relative_error(ours[:, : tiny.VOCAB], expected) < 1e-4
     assert relative_error(ours[:, -1], expected[:, 7]) < 1e-4
-    pairs = (target, wide_draft), (source, draft)
-    ours, expected = (Oracle(*pair).draft_logits(text, 20, 7) for pair in pairs)
-    assert relative_error(ours[:, : tiny.VOCAB], expected) < 1e-4
+    expected = Oracle(source, draft).draft_logits(text, 20, 7)
+    for folder in (wide_draft, tmp_path / "deeper"):
+        ours = Oracle(target, folder).draft_logits(text, 20, 7)
+        assert relative_error(ours[:, : tiny.VOCAB], expected) < 1e-4
