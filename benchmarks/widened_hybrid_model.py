@@ -94,7 +94,7 @@ def store(layer, x):
 
 
 def randomize(model):
-    """Give every layer random weights, and silence it. Norms stay as they were built."""
+    """Give every layer random weights, and silence it. Norms stay as built."""
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # A head then forgets over about 6 to 100 tokens.
             weight.uniform_(1, 16).log_()

@@ -45,7 +45,11 @@ def test_a_hybrid_whose_chains_stop_and_start(drafter, tmp_path, monkeypatch):
     spec, live = mtp(), our_mtp(family)
     if drafter == "dflash2":
         spec, live = (
-            dflash(tiny.save_dflash2(tmp_path / "draft"), 3),
+            dflash(
+                tiny.save_dflash2(tmp_path / "draft"),
+                3,
+                speculator_options={"token_trees": False},
+            ),
             OUR_DFLASH2,
         )
     options = dict(family.engine_options, skip_tokenizer_init=True)

@@ -11,7 +11,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from tests.kernels import test_block_gemm
+from tests.kernels import test_block_gemm, test_recurrent
 from tests.kernels.compile_moe import compile_moe_kernels
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
@@ -179,6 +179,15 @@ def compile_draft_kernels():
     advance_triton(*pass_inputs(CPU))
     compile_moe_kernels()
     compile_tree_kernels()
+    compile_recurrent_kernels()
+
+
+def compile_recurrent_kernels():
+    for heads, rows in (test_recurrent.QWEN, 63), (test_recurrent.NEMOTRON, 32):
+        step = test_recurrent.make_step(
+            heads, torch.bfloat16, [(rows, 9, 0, 1)], CPU, 1
+        )
+        test_recurrent.run(test_recurrent.TRITON, step)
 
 
 def compile_tree_kernels():

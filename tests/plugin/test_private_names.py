@@ -4,12 +4,15 @@ import inspect
 
 import pytest
 import torch
+from triton.runtime import Autotuner
 from triton.runtime import interpreter as triton_interpreter
 
 from vllm import _custom_ops
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.attention import attention
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+from vllm.platforms.interface import Platform
 from vllm.platforms.portable import interpreter
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends import flash_attn, triton_attn
@@ -90,6 +93,11 @@ def parameters(function):
         (attention, "layer._v_scale_float = "),
         (qwen_gdn_linear_attn, "= gather_initial_states("),
         (qwen_gdn_linear_attn, "scatter_states(ssm_state"),
+        (qwen_gdn_linear_attn, "self._forward_core("),
+        (qwen_gdn_linear_attn, "self.enable_fused_gdn_spec_decode\n"),
+        (MambaMixer2, "def conv_ssm_forward("),
+        (Platform, "cls._align_hybrid_block_size("),
+        (Autotuner, "self._bench("),
         (topk_topp_sampler, "HAS_TRITON"),
         (layer_utils, "return default_unquantized_gemm"),
         (triton_interpreter, "_patch_lang(self.fn)"),

@@ -78,6 +78,9 @@ class BurstConfig(SpeculatorConfig):
         if options.small_batch_linear == "auto":
             linear = linear, sorted(measured.winning_shapes(measured.LINEAR).items())
         ours = [self.speculator_class, options.draft_weights, linear]
+        if plan.has_recurrent_layers and options.token_trees:
+            # Trees do without vLLM's fused op. K tells of a late fall back to chains.
+            ours.append(self.spec_config.num_speculative_tokens)
         return [*super().hash_factors(), *ours]
 
 
