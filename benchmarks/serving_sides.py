@@ -63,20 +63,19 @@ SAMPLING = {
 FP8_DRAFT = {"quantization": "fp8"}
 ADAPTIVE = dict(draft_sample_method="probabilistic", enable_adaptive_verification=True)
 REPLAY = {"use_replayssm": True}
+# These sides serve one request at a time, so their cache need hold no more.
+EDITING = dict(prompts=("editing",), options={"kv_cache_memory_bytes": 5 << 30})
+# The usual winner comes early, so that fewer of the others are run twice.
 SIDES = {
     "ours": Side({}, is_ours=True),
-    "stock": Side({}),
-    "stock, FP8 draft": Side(FP8_DRAFT, FULL_GRAPHS),
     "stock, adaptive": Side(ADAPTIVE, LARGE_GRAPHS),
-    "plain": Side(None, FULL_GRAPHS),
-    "suffix": Side(
-        dict(method="suffix", num_speculative_tokens=16), None, ("editing",)
-    ),
     "ngram": Side(
-        dict(method="ngram", num_speculative_tokens=16, prompt_lookup_max=5),
-        None,
-        ("editing",),
+        dict(method="ngram", num_speculative_tokens=16, prompt_lookup_max=5), **EDITING
     ),
+    "stock, FP8 draft": Side(FP8_DRAFT, FULL_GRAPHS),
+    "stock": Side({}),
+    "plain": Side(None, FULL_GRAPHS),
+    "suffix": Side(dict(method="suffix", num_speculative_tokens=16), **EDITING),
 }
 # Delta nets have no full graph of a step with a prefill, and to ask for one would also
 # lose their piecewise graphs.
