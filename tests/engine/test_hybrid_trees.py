@@ -55,6 +55,7 @@ def converse(llm):
     lengths, params = zip(*REQUESTS, strict=True)
     prompts = tiny.prompts(*lengths)
     outputs = generate(llm, prompts, list(params))
+    generate(llm, prompts[:1], greedy(1))  # The others may have evicted its blocks.
     turns = generate(llm, prompts[:1], params[0])
     turns += generate(llm, [prompts[0] + replies(turns)[0] * 2], greedy(8))
     image = {"image": Image.effect_mandelbrot((192, 128), (-2, -1, 1, 1), 20)}
@@ -84,7 +85,7 @@ def test_the_defaults_with_images_cache_hits_and_preemption(qwen, draft):
         assert counter(llm, "num_preemptions") > 0
         assert all(read_acceptance(llm).histogram[: DEPTH + 1])
     assert ours == plain
-    assert hits[0] >= plain_hits[0] and hits[1] >= 2 * BLOCK >= plain_hits[1]
+    assert hits == plain_hits == [BLOCK, 2 * BLOCK]
 
 
 @pytest.mark.parametrize(
