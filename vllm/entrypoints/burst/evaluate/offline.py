@@ -1,6 +1,5 @@
 """Answers prompts in engines of our own, one after another."""
 
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -26,6 +25,7 @@ from vllm.model_executor.drafters.shipped import (
     shipped_config,
 )
 from vllm.outputs import RequestOutput
+from vllm.utils.system_utils import set_env_var
 
 
 def plan_engines(
@@ -54,20 +54,11 @@ def plan_engines(
     return [*{engine.setup.label: engine for engine in planned}.values()]
 
 
-@contextmanager
-def switched(on: bool) -> Iterator[None]:
-    before, os.environ[SWITCH] = is_enabled(), str(int(on))
-    try:
-        yield
-    finally:
-        os.environ[SWITCH] = str(int(before))
-
-
 class Engine:
     def __init__(self, arguments: EngineArgs, spec: dict[str, Any] | None, on: bool):
         self.arguments = replace(arguments, disable_log_stats=False)
-        self.on, self.why_stock, name = on, None, PLAIN
-        with switched(on):
+        self.switch, self.why_stock, name = str(int(on)), None, PLAIN
+        with set_env_var(SWITCH, self.switch):
             config = engines.with_speculation(arguments, spec).create_engine_config()
             if spec:
                 self.why_stock = why_stock(config.speculative_config)
@@ -79,7 +70,7 @@ class Engine:
     def ready(self, task: Task, max_tokens: int) -> Iterator[None]:
         print(f"Starting {self.setup.label}...", file=sys.stderr)
         fresh = engines.with_speculation(self.arguments, self.setup.speculative_config)
-        with switched(self.on), engines.running(fresh) as self.llm:
+        with set_env_var(SWITCH, self.switch), engines.running(fresh) as self.llm:
             self.inputs = [
                 engines.encode(self.llm, prompt, max_tokens, task.chat)
                 for prompt in task.prompts

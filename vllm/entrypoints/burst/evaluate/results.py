@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -174,13 +174,9 @@ def _speed(run: Run) -> float:
     return sum(reply.tokens for reply in run.replies.values()) / run.seconds
 
 
-def _total(replies: Iterable[Reply]) -> Acceptance | None:
-    total = Acceptance()
-    for reply in replies:
-        if reply.acceptance is None:
-            return None
-        total += reply.acceptance
-    return total
+def _total(replies: Collection[Reply]) -> Acceptance | None:
+    known = [reply.acceptance for reply in replies if reply.acceptance]
+    return sum(known, Acceptance()) if len(known) == len(replies) else None
 
 
 def _share(outcomes: Iterable[bool]) -> float:
