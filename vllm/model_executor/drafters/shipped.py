@@ -2,7 +2,8 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,22 +58,13 @@ def _write_whole(file: Path, data: bytes) -> None:
         Path(scratch, file.name).replace(file)
 
 
-class _Drafts(Mapping[str, Path]):
+class _Drafts(UserDict[str, Path]):
     def __getitem__(self, name: str) -> Path:
         return FOLDERS[name] if name == "dflash" else with_backbone(FOLDERS[name])
 
-    def __contains__(self, name: object) -> bool:
-        return name in FOLDERS
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(FOLDERS)
-
-    def __len__(self) -> int:
-        return len(FOLDERS)
-
 
 # By drafter: a folder to give as the speculative config's "model".
-SHIPPED_DRAFTS: Mapping[str, Path] = _Drafts()
+SHIPPED_DRAFTS: Mapping[str, Path] = _Drafts(FOLDERS)
 
 
 def shipped_config(name: str) -> dict[str, Any]:
