@@ -1,18 +1,14 @@
 """Small-batch kernels for a quantized target's linear layers and experts."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
+from vllm.config import ModelConfig
 from vllm.config.burst.options import Options
 from vllm.model_executor.layers.burst import measured
 
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
-
 
 def use_small_batch_kernels(
-    model: torch.nn.Module, config: "ModelConfig", options: Options
+    model: torch.nn.Module, config: ModelConfig, options: Options
 ) -> None:
     """Each kind imports vLLM's quantized backends, which other engines need not."""
 
