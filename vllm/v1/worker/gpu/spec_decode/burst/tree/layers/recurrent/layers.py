@@ -10,7 +10,6 @@ import torch
 from vllm.config import CacheConfig, VllmConfig
 from vllm.config.burst.plan import with_vllm_k
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
     QwenGatedDeltaNetAttention,
@@ -39,7 +38,7 @@ class TreeRecurrentLayer(MambaBase):
     """It comes second among the bases, or Python would not let a layer change class."""
 
     prefix: str
-    conv1d: LinearBase
+    conv1d: Any
     cache_config: Any
     record: Record
 
