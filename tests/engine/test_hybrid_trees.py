@@ -64,6 +64,7 @@ def converse(llm):
     assert (
         outputs[-1].prompt_token_ids.count(hybrids.IMAGE_TOKENS["image_token_id"]) > 4
     )
+    outputs += generate(llm, prompts[4:], params[4])  # A step may have only chains.
     return replies(outputs + turns), [turn.num_cached_tokens for turn in turns]
 
 
