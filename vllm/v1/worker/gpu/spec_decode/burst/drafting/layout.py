@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 
 NO_SLOT = tl.constexpr(-1)
@@ -117,11 +118,8 @@ def _lay_out_kernel(
     token = tl.where(exists & (lane == 0), anchor, mask_token_id)
     tl.store(out.input_ids + at, token, in_block)
     tl.store(out.positions + at, tl.minimum(first + lane, max_len - 1), in_block)
-    tl.store(
-        out.slots + at,
-        _cache_slots(pages, request, first + lane, fits & writes),
-        in_block,
-    )
+    block_slots = _cache_slots(pages, request, first + lane, fits & writes)
+    tl.store(out.slots + at, block_slots, in_block)
     tl.store(out.is_padding + at, request >= num_requests, in_block)
     tl.store(out.query_starts + request, tl.minimum(request, num_requests) * WIDTH)
     tl.store(
@@ -192,6 +190,4 @@ def lay_out_reference(
         out.request_slots[request] = -1 if shape.is_dummy else owner
 
 
-def lay_out(step: TargetStep, pages: Pages, out: Layout, shape: Shape) -> None:
-    run = lay_out_triton if step.positions.is_cuda else lay_out_reference
-    run(step, pages, out, shape)
+lay_out = by_device(lay_out_triton, lay_out_reference)
