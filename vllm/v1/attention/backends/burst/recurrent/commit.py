@@ -23,8 +23,9 @@ from vllm.v1.attention.backends.burst.recurrent import (
 from vllm.v1.attention.backends.burst.recurrent.conv import COLUMNS
 from vllm.v1.attention.backends.burst.recurrent.scan import advance
 
-# A program holds so many rows of a head's state, with so many warps.
-VALUES, NUM_WARPS = 32, 4
+# A program holds so many rows of a head's state, with so many warps. These were the
+# fastest of seven on an H100.
+VALUES, NUM_WARPS = 8, 1
 
 
 class Accepted(NamedTuple):

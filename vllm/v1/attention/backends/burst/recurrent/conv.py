@@ -13,7 +13,7 @@ from vllm.v1.attention.backends.burst.recurrent import (
 )
 from vllm.v1.attention.backends.burst.tree import Trees
 
-COLUMNS = 1024  # Each of four warps then loads 16 bytes a thread.
+COLUMNS = 256  # This was the fastest of 128 to 1,024, on an H100.
 
 
 @triton.jit(do_not_specialize=["num_reqs"])

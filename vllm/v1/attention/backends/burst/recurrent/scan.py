@@ -50,8 +50,8 @@ class Tiling(NamedTuple):
     programs_per_sm: int
 
 
-# By the most rows of a request in a launch.
-TILINGS = {16: Tiling(32, 4, 3, 4), 32: Tiling(32, 4, 3, 2), 64: Tiling(32, 4, 2, 2)}
+# By the most rows of a request in a launch. They come from timings on an H100.
+TILINGS = {16: Tiling(32, 4, 3, 4), 32: Tiling(128, 4, 1, 2), 64: Tiling(32, 4, 2, 2)}
 
 
 @triton.jit
