@@ -20,7 +20,7 @@ from tests.support.engines import (
     record,
     replies,
 )
-from tests.support.families import Qwen
+from tests.support.families import QWEN, Qwen
 from tests.support.oracle import Oracle
 from vllm import SamplingParams
 from vllm.v1.core.sched.burst.budget import Budget
@@ -41,6 +41,9 @@ def agreement(oracle, outputs):
 def test_a_hybrid_whose_chains_stop_and_start(drafter, tmp_path, monkeypatch):
     widths = cycle([3, 0, 3, 3, 0, 0, 1, 1, 2])
     monkeypatch.setattr(Budget, "width", lambda budget, load: next(widths))
+    if ON_GPU:  # vLLM's prefill kernels have faulted there on narrower heads.
+        for key in "linear_key_head_dim", "linear_value_head_dim":
+            monkeypatch.setitem(QWEN, key, 128)
     family, prompts = Qwen(tmp_path / "target"), tiny.prompts(9, 20)
     spec, live = mtp(), our_mtp(family)
     if drafter == "dflash2":

@@ -20,6 +20,7 @@ from tests.support.oracle import Oracle
 from tests.support.quantized import fp8_block, fp8_tensor, mxfp4, nvfp4, quantize
 from tests.support.speculators_drafts import SpeculatorsOracle
 from vllm.model_executor.drafters.head import ShortlistHead
+from vllm.utils.deep_gemm import DeepGemmQuantScaleFMT, is_deep_gemm_e8m0_used
 
 SHAPE = dict(hidden_size=128, intermediate_size=256)
 KEYS = "layers.1.self_attn.k_proj"
@@ -55,8 +56,17 @@ def test_as_target_and_draft(pair, scheme, kept, bound):
     assert error_of(Oracle(*pair), target, dflash(draft)) < bound
 
 
-def test_small_batches_keep_their_activations_precision(pair, monkeypatch):
-    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")  # It would requantize weights.
+@pytest.fixture
+def original_scales(monkeypatch):
+    """DeepGEMM would requantize weights, and a process remembers that it does."""
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")
+    monkeypatch.setattr(DeepGemmQuantScaleFMT, "_oracle_cache", None, raising=False)
+    is_deep_gemm_e8m0_used.cache_clear()
+    yield
+    is_deep_gemm_e8m0_used.cache_clear()
+
+
+def test_small_batches_keep_their_activations_precision(pair, original_scales):
     target = quantize(pair[0], fp8_block)
     options = EXACT | dict(small_batch_linear=True, linear_crossover=64)
     spec = dflash(pair[1], speculator_options=options)
