@@ -2,6 +2,7 @@
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.recurrent import (
     TAPS,
@@ -122,6 +123,7 @@ def tree_conv_reference(
     trees: Trees,
     record: Record,
 ) -> None:
+    """Record the rows of `x`, and the SiLU of their convolution."""
     limits = trees.parents.shape[1], len(record.inputs)
     for request, rows, _, window, _ in each_request(requests, states, *limits):
         inputs = torch.cat([window.float(), x[rows].float()])
@@ -136,15 +138,4 @@ def tree_conv_reference(
         )
 
 
-def tree_conv(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    states: States,
-    requests: Requests,
-    trees: Trees,
-    record: Record,
-) -> None:
-    """Record the rows of `x`, and the SiLU of their convolution."""
-    run = tree_conv_triton if x.is_cuda else tree_conv_reference
-    run(x, weight, bias, states, requests, trees, record)
+tree_conv = by_device(tree_conv_triton, tree_conv_reference)

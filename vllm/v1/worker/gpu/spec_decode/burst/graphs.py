@@ -116,7 +116,9 @@ def add_step_sizes(
         _thin_out_piecewise(manager)
         _add_trees(manager, sizes.max_drafts + 1, max_num_reqs)
     limit = decode_cudagraph_capture_max_tokens(manager.compilation_config)
-    if sizes.has_trees:  # A step with no drafts commits nothing, so it takes no tree's.
+    if sizes.has_trees:
+        # A tree's graph leaves recurrent states to the commit, and a step with no
+        # drafts has no commit. Such a step therefore needs graphs of its own.
         _add_chains(manager, 1, min(limit, max_num_reqs))
     for drafts in () if sizes.has_trees else sizes.short_chains:
         fitting = min(limit, 2 * SPARE_ROWS) // (drafts + 1)
