@@ -53,7 +53,7 @@ def build(target, draft, monkeypatch):
 def test_every_choice_has_a_graph_of_its_size(build):
     engine = build()
     for requests in range(1, 129):
-        _, rows, widths, _ = engine.sizes.choices(requests)
+        rows, widths = engine.sizes.choices(requests)
         for total, width in zip(rows[1:].tolist(), widths[1:].tolist(), strict=True):
             graph = engine.manager.dispatch(requests, total, None, 0, width + 1)
             assert graph.cg_mode == FULL

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -24,10 +24,8 @@ RIDGE_ROWS = 200
 class Choices(NamedTuple):
     """Each array has an entry for each choice, rising. The first is plain decoding."""
 
-    sizes: np.ndarray  # the key under which a choice's times are kept
     rows: np.ndarray
     widths: np.ndarray  # the most drafts of any one request
-    prior_times: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -55,14 +53,16 @@ class StepSizes:
         chains = 0 if self.keeps_records else num_reqs * (self.depth + 1)
         return min(max(SPARE_ROWS, chains), self.max_num_tokens)
 
-    def prior_time(self, rows: np.ndarray, num_reqs: int) -> np.ndarray:
+    def prior_time(self, num_reqs: int, rows: Any, prefill_rows: Any) -> Any:
         """Guess a step's time, in steps of plain decoding for one request.
 
+        `rows` are those of the requests that decode. Both counts of rows may be arrays.
         The constants are rough figures for an 8B target and its block draft. They give
-        only the shape of the curve, since the engine times the sizes that it uses.
+        only a first shape to the curve, which the engine then learns.
         """
-        target = np.cbrt(1 + (rows / RIDGE_ROWS) ** 3)
-        target += 0.004 * num_reqs + 0.0004 * rows
+        total = rows + prefill_rows
+        target = (1 + (total / RIDGE_ROWS) ** 3) ** (1 / 3)
+        target += 0.004 * num_reqs + 0.0004 * total
         draft = 0.12 + 0.0005 * num_reqs * (self.depth + 1)
         return target + (rows > num_reqs) * draft
 
@@ -71,10 +71,11 @@ class StepSizes:
 
     def rows_beside(self, prefill_rows: int, num_reqs: int) -> np.ndarray:
         """List the rows for trees that fill a graph exactly, beside this prefill."""
-        max_rows = self.choices(num_reqs).rows[-1]
-        beyond = range(GRAPH_ROWS[-1] + 64, prefill_rows + max_rows, 64)
-        rows = np.array([*GRAPH_ROWS, *beyond]) - prefill_rows
-        return np.append(rows[(rows > num_reqs) & (rows < max_rows)], max_rows)
+        least = prefill_rows + num_reqs
+        most = prefill_rows + int(self.choices(num_reqs).rows[-1])
+        beyond = range(max(GRAPH_ROWS[-1], least) // 64 * 64 + 64, most, 64)
+        totals = [total for total in GRAPH_ROWS if least < total < most]
+        return np.array([*totals, *beyond, most]) - prefill_rows
 
 
 @lru_cache(4096)
@@ -91,6 +92,6 @@ def _choices(step: StepSizes, num_reqs: int) -> Choices:
         widths = np.maximum(even, roomy).clip(max=step.max_drafts) * (sizes > 0)
     else:
         widths = np.unique([*step.short_chains, step.depth])
-        sizes = widths = widths[(widths == 0) | (num_reqs * (widths + 1) <= limit)]
+        widths = widths[(widths == 0) | (num_reqs * (widths + 1) <= limit)]
         rows = num_reqs * (widths + 1)
-    return Choices(sizes, rows, widths, step.prior_time(rows, num_reqs))
+    return Choices(rows, widths)

@@ -20,6 +20,13 @@ POOLING = 4
 BIN_PROBS = np.exp2(-(np.arange(NUM_BINS) + 0.5) / BINS_PER_OCTAVE)
 
 
+def _from_zero(sums: np.ndarray) -> np.ndarray:
+    """Put a zero in front, in less of the host's time than `np.append` takes."""
+    result = np.zeros(len(sums) + 1)
+    result[1:] = sums
+    return result
+
+
 class AcceptanceModel(ABC):
     @abstractmethod
     def observe(
@@ -58,7 +65,7 @@ class ChainAcceptance(AcceptanceModel):
         mean = self.right.sum() + 0.8 * PRIOR_WEIGHT
         mean /= self.reached.sum() + PRIOR_WEIGHT
         rates = (self.right + POOLING * mean) / (self.reached + POOLING)
-        return np.append(0, rates.cumprod().cumsum())
+        return _from_zero(rates.cumprod().cumsum())
 
 
 class TreeAcceptance(AcceptanceModel):
@@ -85,15 +92,16 @@ class TreeAcceptance(AcceptanceModel):
         self.predicted, self.accepted = decay * self.predicted, decay * self.accepted
         if histogram is None or not len(verified):
             return
-        nodes = np.append(0, histogram - self.histogram)
+        nodes = _from_zero(histogram - self.histogram)
         self.histogram = histogram.copy()
         if not (num_trees := nodes[-1] / self.widths[-1]):
             return
-        probs = np.append(0, (np.diff(nodes) * BIN_PROBS).cumsum())
+        probs = _from_zero(((nodes[1:] - nodes[:-1]) * BIN_PROBS).cumsum())
         curve = np.interp(self.widths * num_trees, nodes, probs) / num_trees
         self.curves += len(verified) * curve
         self.num_trees += len(verified)
-        self.predicted += len(verified) * np.interp(verified.mean(), self.widths, curve)
+        width = verified.sum() / len(verified)
+        self.predicted += len(verified) * np.interp(width, self.widths, curve)
         self.accepted += accepted.sum()
 
     def expected(self) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 from vllm.config.burst.plan import EnginePlan
 from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.burst.budget import Budget, Load
+from vllm.v1.core.sched.burst.costs import Timing
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.spec_decode.burst.messages import ReportedOutput
 from vllm.v1.spec_decode.burst.step_sizes import StepSizes
@@ -23,6 +24,8 @@ def _load(step: SchedulerOutput, num_reqs: int) -> Load:
 def _split_step(step: SchedulerOutput) -> tuple[int, int]:
     """Count the requests that decode, and the rows of those that prefill."""
     drafts = step.scheduled_spec_decode_tokens
+    if len(drafts) == len(step.num_scheduled_tokens):
+        return len(drafts), 0
     prefills = [
         rows
         for req_id, rows in step.num_scheduled_tokens.items()
@@ -38,6 +41,7 @@ class BudgetController:
         self.plan, self.runs_on_every_rank = plan, runs_on_every_rank
         self.budget = Budget(StepSizes.of(plan, has_trees=False))
         self.last_output_time: float | None = None
+        self.launches_prefill = False
         self._start_interval()
 
     def _start_interval(self) -> None:
@@ -45,13 +49,15 @@ class BudgetController:
         self.verified: list[int] = []
         self.accepted: list[int] = []
         self.histogram: np.ndarray | None = None
-        self.timings: list[tuple[Load, int, float]] = []
+        self.timings: list[tuple[Load, Timing]] = []
         # Until the next update, a question gets the same answer again.
         self.widths: dict[int, int] = {}
         self.rows: dict[tuple[int, int], int] = {}
 
     def num_drafts(self, step: SchedulerOutput) -> int:
         """Give the drafts that this step makes for each request's next."""
+        # This is asked of every step, as it is launched.
+        self.launches_prefill = bool(step.scheduled_new_reqs)
         num_reqs = len(step.num_scheduled_tokens)
         if num_reqs not in self.widths:
             self.widths[num_reqs] = self.budget.width(_load(step, num_reqs))
@@ -77,10 +83,14 @@ class BudgetController:
             self.histogram = report.prob_histogram
         before, self.last_output_time = self.last_output_time, time.perf_counter()
         num_reqs, prefill_rows = _split_step(step)
-        if before and not prefill_rows and not step.scheduled_new_reqs:
+        # After an idle gap no request decodes, so that interval is left out.
+        if before and num_reqs:
             rows = num_reqs + sum(output.num_verified_tokens_per_req or ())
             seconds = self.last_output_time - before
-            self.timings.append((_load(step, num_reqs), rows, seconds))
+            timing = Timing(
+                num_reqs, rows, prefill_rows, seconds, self.launches_prefill
+            )
+            self.timings.append((_load(step, num_reqs), timing))
         self.num_steps += 1
         if self.num_steps == STEPS_PER_UPDATE:
             self._update()
