@@ -2,7 +2,7 @@
 
 serving_sides.py has the pairs, the sides and the cases. An engine of the dense pair
 needs up to 36 GiB, and as many as `--at-once` take turns on one GPU. One of the other
-pairs needs about 50 GiB beside its KV cache.
+pairs fills an 80 GB card.
 """
 
 import argparse
@@ -42,10 +42,8 @@ MAX_TOKENS, MAX_SHORT_PROMPT = 192, 1024
 PLAIN_REQUESTS = 2
 # A side is run again only if it comes this near to the best of stock's sides.
 CONTENDER = 0.95
-WARM_UPS = [Case(n, kind, n, "warm-up") for kind in SAMPLING for n in (1, 24)]
-WARM_UPS += [Case(128, "sampled", 32, "warm-up")]
 # The sides of stock's that the room in our KV cache is compared with.
-ROOM_BASELINES = "stock", "stock, replay"
+ROOM_BASELINES = "FP8 draft", "replay, FP8 draft"
 # Two engines of this side fit on the card, and start fast.
 STEP_SIDE = Side(
     None,
@@ -212,8 +210,11 @@ class Comparison:
         self.room = {}  # By side.
 
     def warm_up(self, engines):
+        kinds = dict.fromkeys(case.sampling for case in self.pair.cases)
+        cases = [Case(n, kind, n, "warm-up") for kind in kinds for n in (1, 24)]
+        cases.append(Case(128, "sampled", 32, "warm-up"))
         for engine in engines.values():
-            engine.submit(warm_up, self.prompts["warm-up"], WARM_UPS, self.stop)
+            engine.submit(warm_up, self.prompts["warm-up"], cases, self.stop)
         for name, engine in engines.items():
             engine.result()
             if self.pair.sides[name].is_ours:
@@ -233,6 +234,8 @@ class Comparison:
     def is_due(self, case, name, repeat):
         side = self.pair.sides[name]
         if case.prompts not in side.prompts:
+            return False
+        if side.loads and case.concurrency not in side.loads:
             return False
         if repeat == 0 or side.is_ours:
             return True

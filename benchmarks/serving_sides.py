@@ -26,6 +26,7 @@ class Side(NamedTuple):
     prompts: tuple[str, ...] = ("mixed", "editing", "long")
     is_ours: bool = False
     options: dict | None = None  # These are laid over the pair's engine options.
+    loads: tuple[int, ...] | None = None  # If given, it serves only so many at a time.
 
 
 class Case(NamedTuple):
@@ -78,23 +79,28 @@ SIDES = {
     "suffix": Side(dict(method="suffix", num_speculative_tokens=16), **EDITING),
 }
 # Delta nets have no full graph of a step with a prefill, and to ask for one would also
-# lose their piecewise graphs.
+# lose their piecewise graphs. Stock's defaults never won with the dense pair, so every
+# side here has larger graphs. Without replay, the states of 32 requests do not fit.
 HYBRID_SIDES = {
     "ours": SIDES["ours"],
-    "stock, replay": Side({}, options=REPLAY),
-    "stock": SIDES["stock"],
-    "stock, replay, FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, options=REPLAY),
-    "stock, FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS),
-    "plain": Side(None, LARGE_GRAPHS),
-    "plain, replay": Side(None, LARGE_GRAPHS, options=REPLAY),
-    "stock, replay, adaptive": Side(ADAPTIVE, LARGE_GRAPHS, options=REPLAY),
+    "replay, FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, options=REPLAY),
+    "replay, adaptive": Side(ADAPTIVE, LARGE_GRAPHS, options=REPLAY),
+    "FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, loads=(1, 8)),
+    "plain, replay": Side(None, LARGE_GRAPHS, options=REPLAY, loads=(32, 64, 128)),
+    "plain": Side(None, LARGE_GRAPHS, loads=(32, 64, 128)),
 }
+# By the requests at a time: how many must finish.
 LOADS = {1: 12, 8: 48, 32: 128, 64: 192, 128: 320}
-LOAD_CASES = [
-    Case(n, kind, count) for n, count in LOADS.items() for kind in ("greedy", "sampled")
-]
+HYBRID_LOADS = {1: 12, 8: 40, 32: 96, 64: 128, 128: 192}
+
+
+def load_cases(loads):
+    kinds = "greedy", "sampled"
+    return [Case(n, kind, count) for n, count in loads.items() for kind in kinds]
+
+
 CASES = [
-    *LOAD_CASES,
+    *load_cases(LOADS),
     Case(1, "temperature 1", 10),
     *(Case(n, "repetition penalty", LOADS[n]) for n in (1, 8)),
     Case(1, "greedy", 8, "editing"),
@@ -131,13 +137,12 @@ def hybrid_pair(shapes, drafter, **options):
     return Pair(
         partial(make_hybrid, shapes, drafter),
         HYBRID_SIDES,
-        LOAD_CASES,
+        load_cases(HYBRID_LOADS),
         drafter,
         # FlashInfer's prefill for the gated delta net compiles for minutes.
         {"additional_config": {"gdn_prefill_backend": "triton"}, **options},
         at_once=1,
-        # Of an H200's 139 GiB, this leaves 28 beside the larger pair's weights.
-        cache_gib=76,
+        cache_gib=32,  # With this, an engine fills an 80 GB card.
         min_agreement=0.8,
         is_hybrid=True,
     )

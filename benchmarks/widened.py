@@ -150,7 +150,8 @@ def _layer(tensors, stem, index, small_depth):
     prefix = f"{stem}.{index % small_depth}."
     for name in (name for name in tensors if name.startswith(prefix)):
         is_silent = index >= small_depth and ("o_proj" in name or "down_" in name)
-        yield name.replace(prefix, f"{stem}.{index}."), tensors[name] * (not is_silent)
+        copy = torch.zeros_like if is_silent else torch.clone
+        yield name.replace(prefix, f"{stem}.{index}."), copy(tensors[name])
 
 
 def widen_target(source, folder, unlikely, device, shape=QWEN3_8B, depth=DEPTH):
