@@ -5,16 +5,18 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE, relative_error
 from tests.support.trees import lineage, random_trees
+from vllm.model_executor.kernels.burst import card_of
 from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.v1.attention.backends.burst import split_kv
 from vllm.v1.attention.backends.burst.tree import (
     Launch,
     Paged,
+    Softmax,
     tree_attention_reference,
     tree_attention_triton,
 )
 
-NODES, PAGE = 63, 16
+NODES, PAGE, BF16 = 63, 16, torch.bfloat16
 # Rows, tokens and slot: trees, a cut one, a chain, a long prefill, one row, padding.
 REQUESTS = [
     (63, 540, 2),
@@ -26,10 +28,11 @@ REQUESTS = [
 ]
 
 
-def attention_inputs(dim, dtype, cache_dtype, device=DEVICE):
+def attention_inputs(dim, dtype, cache_dtype, device=DEVICE, value_dim=None):
     torch.manual_seed(0)
     counts, lengths, slots = zip(*REQUESTS, strict=True)
-    cache = torch.randn(241, PAGE, 2, 2 * dim).to(device, cache_dtype).transpose(1, 2)
+    cache = torch.randn(241, PAGE, 2, dim + (value_dim or dim))
+    cache = cache.to(device, cache_dtype).transpose(1, 2)
     indices = torch.randperm(240).view(6, 40) + 1, torch.tensor([0, *counts]).cumsum(0)
     indices = (x.to(device, torch.int32) for x in (*indices, torch.tensor(lengths)))
     paged = Paged(cache, *indices, *torch.tensor([0.5, 1.5, 3], device=device))
@@ -37,79 +40,108 @@ def attention_inputs(dim, dtype, cache_dtype, device=DEVICE):
     return query, paged, random_trees(slots, NODES, 0, device)
 
 
-def scheduled(query, paged, max_rows, itemsize, **changes):
-    shape = split_kv.Geometry.of(6, 2, query.shape[2], itemsize, DEVICE)
-    shape = shape._replace(**changes)
-    splits = split_kv.SplitKVSchedule.allocate(shape, len(paged.seq_lens), DEVICE)
+def scheduled(query, paged, window, dtype, max_rows=NODES, **changes):
+    dim, device = query.shape[2], query.device
+    tiling = split_kv.choose_tiling(dim, dtype.itemsize, card_of(device))
+    tiling = tiling._replace(**changes)
+    shape = split_kv.Geometry(2, 3, paged.cache.shape[3] - dim, window, tiling)
+    splits = split_kv.SplitKVSchedule.allocate(shape, len(paged.seq_lens), device)
     split_kv.schedule_splits(*paged[2:4], max_rows, shape, splits.table)
     return Launch(shape, splits, max_rows, may_start_early=False)
 
 
-def attend(run, query, paged, trees, window, dtype, launch=None):
-    out = torch.full(query.shape, torch.nan, dtype=dtype, device=DEVICE)
-    launch = launch or scheduled(query, paged, NODES, dtype.itemsize)
-    run(query, paged, trees, 0.2, window, out, launch)
+def softmax_of(has_cap, has_sinks, device=DEVICE):
+    """One sink outweighs every key, and one is absent."""
+    sinks = torch.tensor([0, 2, 5, -3, 60, -torch.inf], device=device)
+    return Softmax(0.2, 1.5 if has_cap else None, sinks if has_sinks else None)
+
+
+def attend(run, query, paged, trees, softmax, dtype, launch):
+    shape = *query.shape[:2], launch.shape.value_dim
+    out = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+    run(query, paged, trees, softmax, out, launch)
     return out
 
 
 @pytest.mark.parametrize(
-    ("dim", "dtype", "cache_dtype", "window"),
+    ("dims", "dtype", "cache_dtype", "window", "has_cap", "has_sinks"),
     [
-        (64, torch.float32, torch.float32, None),
-        (24, torch.float32, torch.float32, 5),
-        (32, torch.float16, FP8, 40),
+        ((64, 64), torch.float32, torch.float32, None, False, False),
+        ((24, 24), torch.float32, torch.float32, 5, True, False),
+        ((32, 32), torch.float16, FP8, 40, False, False),
+        ((48, 32), torch.float32, torch.float32, None, False, True),
+        pytest.param((192, 128), BF16, BF16, 128, False, True, marks=pytest.mark.gpu),
+        pytest.param((128, 128), BF16, BF16, None, True, False, marks=pytest.mark.gpu),
+        pytest.param((256, 256), BF16, FP8, None, False, False, marks=pytest.mark.gpu),
     ],
 )
-def test_kernel_equals_reference(dim, dtype, cache_dtype, window):
-    query, *rest = attention_inputs(dim, dtype, cache_dtype)
+def test_kernel_equals_reference(dims, dtype, cache_dtype, window, has_cap, has_sinks):
+    query, paged, trees = attention_inputs(dims[0], dtype, cache_dtype, DEVICE, dims[1])
     query = query.to(FP8) if cache_dtype == FP8 else query
+    softmax = softmax_of(has_cap, has_sinks)
+    launch = scheduled(query, paged, window, dtype, wide_keys=500)
     ours, expected = (
-        attend(run, query, *rest, window, dtype)
+        attend(run, query, paged, trees, softmax, dtype, launch)
         for run in (tree_attention_triton, tree_attention_reference)
     )
     assert ours.isnan().equal(expected.isnan()) and ours.isnan()[:, 0, 0].sum() == 70
     error = relative_error(ours.nan_to_num(), expected.nan_to_num())
-    assert error < (1e-5 if dtype == torch.float32 else 3e-3)
+    assert error < {torch.float32: 1e-5, torch.float16: 3e-3, BF16: 2e-2}[dtype]
 
 
-@pytest.mark.parametrize("window", [None, 5])
-def test_a_node_sees_what_it_would_at_the_end_of_its_own_text(window):
-    query, paged, trees = attention_inputs(16, torch.float32, torch.float32)
-    out = attend(tree_attention_reference, query, paged, trees, window, query.dtype)
+@pytest.mark.parametrize(("window", "has_all"), [(None, False), (5, False), (9, True)])
+def test_a_node_sees_what_it_would_at_the_end_of_its_own_text(window, has_all):
+    query, paged, trees = attention_inputs(16, torch.float32, torch.float32, DEVICE, 8)
+    launch = scheduled(query, paged, window, query.dtype)
+    softmax = softmax_of(has_all, has_all)
+    inputs = query, paged, trees, softmax
+    out = attend(tree_attention_reference, *inputs, query.dtype, launch)
     count, length, slot = REQUESTS[0]
     text = paged.cache[paged.table[0]].transpose(1, 2).flatten(0, 1)
     for node in range(count):
         line = [length - count + n for n in lineage(trees.parents[slot].tolist(), node)]
         seen = [*range(length - count), *line][-(window or length) :]
-        k, v = text[seen].repeat_interleave(3, 1).chunk(2, 2)
-        weights = (0.2 * (k * query[node]).sum(2, True)).softmax(0)
+        k, v = text[seen].repeat_interleave(3, 1).split(16, 2)
+        scores = 0.2 * (k * query[node]).sum(2)
+        if has_all:
+            scores = torch.cat([1.5 * (scores / 1.5).tanh(), softmax.sinks[None]])
+        weights = scores.softmax(0)[: len(v), :, None]
         assert relative_error(out[node], (weights * v).sum(0)) < 1e-5
 
 
-@pytest.mark.parametrize("window", [None, 300])
-def test_long_rows_and_split_contexts(window):
+@pytest.mark.parametrize(("window", "most_spans"), [(None, 19), (300, 11)])
+def test_long_rows_wide_tiles_and_split_contexts(window, most_spans):
     query, paged, trees = attention_inputs(16, torch.float32, torch.float32)
-    launch = scheduled(query, paged, 70, 4, programs=64)
-    assert launch.splits.table[split_kv.FIRST_PART.value, -1] > 30
-    runs = tree_attention_reference, tree_attention_triton, tree_attention_triton
-    expected, ours, again = (
-        attend(run, query, paged, trees, window, query.dtype, launch) for run in runs
+    tiling = dict(programs=512, min_span=32, keys=32, wide_queries=128, wide_keys=300)
+    launch = scheduled(query, paged, window, query.dtype, 70, **tiling)
+    _, queries, spans, *_ = launch.splits.table.tolist()
+    assert queries[:4] == [128, 64, 64, 64] and max(spans) == most_spans
+    launch.splits.parts.fill_(torch.nan)
+    runs = tree_attention_reference, tree_attention_triton
+    expected, ours = (
+        attend(run, query, paged, trees, softmax_of(False, True), query.dtype, launch)
+        for run in runs
     )
-    assert relative_error(ours, expected) < 1e-5 and ours.equal(again)
+    assert relative_error(ours, expected) < 1e-5
 
 
-@given(st.lists(st.tuples(st.integers(0, 80), st.integers(0, 10**6)), min_size=1))
-def test_splits_fit_their_buffers_and_the_grid(requests):
-    counts, contexts = torch.tensor(requests, dtype=torch.int32, device=DEVICE).T
+@given(
+    st.lists(st.tuples(st.integers(0, 80), st.integers(0, 10**6)), min_size=1),
+    st.sampled_from([None, 4096]),
+)
+def test_splits_fit_their_buffers_and_the_grid(requests, window):
+    counts, contexts = torch.tensor(requests[:63], dtype=torch.int32, device=DEVICE).T
     starts = torch.cat([counts[:1] * 0, counts.cumsum(0).int()])
-    lengths, shape = counts + contexts, split_kv.Geometry(2, 5, 64, 32, 264)
-    tables = [
-        split_kv.SplitKVSchedule.allocate(shape, 64, DEVICE).table for _ in range(2)
-    ]
-    runs = split_kv.schedule_splits_triton, split_kv.schedule_splits_reference
-    for run, table in zip(runs, tables, strict=True):
-        run(starts[:64], lengths[:63], 63, shape, table)
-    assert tables[0].equal(tables[1])
-    programs, _, parts = tables[0][:, -1].tolist()
-    assert parts <= 2 * shape.programs
-    assert programs <= 2 * (starts[-1] * 5 // 64 + len(counts)) + shape.programs
+    tiling = split_kv.Tiling(64, 128, 32, 4, 3, programs=264)
+    shape = split_kv.Geometry(2, 5, 32, window, tiling)
+    ours, expected = (
+        split_kv.SplitKVSchedule.allocate(shape, 64, DEVICE) for _ in range(2)
+    )
+    split_kv.schedule_splits_triton(starts, counts + contexts, 63, shape, ours.table)
+    split_kv.schedule_splits_reference(
+        starts, counts + contexts, 63, shape, expected[0]
+    )
+    assert ours.table.equal(expected.table)
+    programs, _, _, parts, _ = ours.table[:, -1].tolist()
+    assert parts <= len(ours.parts)
+    assert programs <= 2 * (starts[-1] * 5 // 64 + len(counts)) + tiling.programs

@@ -43,7 +43,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 from vllm.model_executor.models.qwen3 import Qwen3MLP
 
-PLAIN_BACKENDS = "FLASH_ATTN", "TRITON_ATTN"
+PLAIN_BACKENDS = "FLASH_ATTN", "FLASH_ATTN_DIFFKV", "TRITON_ATTN", "TRITON_ATTN_DIFFKV"
 PLAIN_CACHE_DTYPES = "auto", "float16", "bfloat16", "fp8", "fp8_e4m3"
 
 

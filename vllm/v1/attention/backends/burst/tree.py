@@ -8,17 +8,25 @@ from typing import NamedTuple
 
 import torch
 
-from vllm.model_executor.kernels.burst.overlap import await_inputs, can_overlap
+from vllm.model_executor.kernels.burst import by_device
+from vllm.model_executor.kernels.burst.overlap import (
+    await_inputs,
+    overlap_options,
+    start_next,
+)
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.split_kv import (
     END,
     FIRST_PART,
-    SPAN,
+    QUERIES,
+    SPANS,
     Geometry,
     SplitKVSchedule,
+    join_splits,
+    num_lanes,
 )
 
-LOG2_E = 1.4426950408889634
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Trees(NamedTuple):
@@ -41,6 +49,14 @@ class Paged(NamedTuple):
     v_scale: torch.Tensor
 
 
+class Softmax(NamedTuple):
+    """How a layer turns the products of queries and keys into weights."""
+
+    scale: float
+    soft_cap: float | None = None
+    sinks: torch.Tensor | None = None  # [heads] the logit of a key that has no value
+
+
 class Launch(NamedTuple):
     """This step's schedule, and the most rows of a request that the kernel takes."""
 
@@ -52,6 +68,33 @@ class Launch(NamedTuple):
     may_start_early: bool = True
 
 
+class _Sizes(NamedTuple):
+    """The kernel's constants. The first two are 0 if the layer has none."""
+
+    WINDOW: tl.constexpr
+    SOFT_CAP: tl.constexpr  # for powers of two
+    NODES: tl.constexpr
+    REQUESTS: tl.constexpr
+    KV_HEADS: tl.constexpr
+    GROUP: tl.constexpr
+    PAGE: tl.constexpr
+    DIM: tl.constexpr
+    LANES: tl.constexpr
+    VALUE_DIM: tl.constexpr
+    VALUE_LANES: tl.constexpr
+    KEYS: tl.constexpr
+    OVERLAP: tl.constexpr
+
+
+class _Strides(NamedTuple):
+    q: int
+    page: int
+    head: int
+    entry: int
+    table: int
+    out: int
+
+
 @triton.jit
 def _factor(ptr: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
     factor = tl.full([], 1.0, tl.float32)
@@ -61,201 +104,231 @@ def _factor(ptr: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _join(
-    splits: SplitKVSchedule,
-    first: tl.tensor,
-    step: tl.tensor,
-    spans: tl.tensor,
-    real: tl.tensor,  # [QUERIES]
-    QUERIES: tl.constexpr,
-    LANES: tl.constexpr,
+def _load_heads(
+    heads: tl.tensor, exists: tl.tensor, DIM: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """Join the spans in a fixed order, so it does not matter which ends last."""
-    top, mass = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
-    total = tl.zeros([QUERIES, LANES], tl.float32)
-    for span in range(spans):
-        at = (first + span * step) * QUERIES + tl.arange(0, QUERIES)
-        theirs = tl.load(splits.masses + at, real, 0.0, cache_modifier=".cg")
-        places = splits.parts + at[:, None] * LANES + tl.arange(0, LANES)[None, :]
-        part = tl.load(places, real[:, None], 0.0, cache_modifier=".cg")
-        new_top = tl.maximum(top, theirs)
-        weight, rescale = tl.exp2(theirs - new_top), tl.exp2(top - new_top)
-        total = total * rescale[:, None] + part * weight[:, None]
-        mass, top = mass * rescale + weight, new_top
-    return total / mass[:, None]
+    channel = tl.arange(0, LANES)[None, :]
+    return tl.load(heads[:, None] + channel, exists[:, None] & (channel < DIM), 0.0)
 
 
 @triton.jit
-def _tree_attention_kernel(
-    q_ptr: tl.tensor,  # [tokens, heads, DIM]
-    q_stride: tl.tensor,
+def _attend_tile(
+    request: tl.tensor,
+    q_ptr: tl.tensor,
     paged: Paged,
-    page_stride: tl.tensor,
-    head_stride: tl.tensor,
-    entry_stride: tl.tensor,
-    table_stride: tl.tensor,
     trees: Trees,
     splits: SplitKVSchedule,
-    out_ptr: tl.tensor,  # out [tokens, heads, DIM]
-    out_stride: tl.tensor,
-    scale: tl.tensor,  # for powers of two
-    WINDOW: tl.constexpr,
-    NODES: tl.constexpr,
-    REQUESTS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    PAGE: tl.constexpr,
-    DIM: tl.constexpr,
-    LANES: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    sinks_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    strides: _Strides,
+    scale: tl.tensor,
+    S: _Sizes,
+    TILE: tl.constexpr,
 ) -> None:
-    ends = tl.load(splits.table + END * REQUESTS + tl.arange(0, REQUESTS))
-    request = tl.sum((ends <= tl.program_id(0)).to(tl.int32))
-    if request == REQUESTS:
-        await_inputs(OVERLAP)
-        return
+    """Attend from a tile of one KV head's queries, to one span of its keys."""
     own = splits.table + request
-    index = tl.program_id(0) - tl.load(own + END * REQUESTS - 1, request > 0, 0)
-    span, part = tl.load(own + SPAN * REQUESTS), tl.load(own + FIRST_PART * REQUESTS)
+    index = tl.program_id(0) - tl.load(own + END * S.REQUESTS - 1, request > 0, 0)
+    spans = tl.load(own + SPANS * S.REQUESTS)
+    first_part = tl.load(own + FIRST_PART * S.REQUESTS)
     start = tl.load(paged.query_starts + request)
     count = tl.load(paged.query_starts + request + 1) - start
     root = tl.load(paged.seq_lens + request) - count
     slot = tl.load(trees.slots + request).to(tl.int64)
 
-    tiles = tl.cdiv(count * GROUP, QUERIES)
-    tile, kv_head = index % tiles, index // tiles % KV_HEADS
-    query, channel = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, LANES)
-    node, real = tl.minimum(query // GROUP, count - 1), query < count * GROUP
+    # The tiles of one span are neighbours, so that the L2 cache serves all but one.
+    tiles = tl.cdiv(count * S.GROUP, TILE)
+    tile, kv_head = index % tiles, index // tiles % S.KV_HEADS
+    span, query = index // (tiles * S.KV_HEADS), tile * TILE + tl.arange(0, TILE)
+    node, real = tl.minimum(query // S.GROUP, count - 1), query < count * S.GROUP
+    head = kv_head * S.GROUP + query % S.GROUP
     lowest = 0
-    if WINDOW is not None:  # Earlier pages may have been given away.
-        lowest = tl.maximum(root - WINDOW + 1, 0)
-    highest = root + tl.minimum(tl.cdiv((tile + 1) * QUERIES, GROUP), count)
-    first = lowest + index // (tiles * KV_HEADS) * span
-    end, spans = tl.minimum(first + span, highest), tl.cdiv(highest - lowest, span)
-    is_tree = slot >= 0
-    depth = tl.load(trees.depths + slot * NODES + node, is_tree, 0)
-    depth = tl.where(is_tree, depth, node)
-    seen = tl.load(trees.ancestors + slot * NODES + node, is_tree, -1)
-    await_inputs(OVERLAP)
-    if first >= highest:
-        return
+    if S.WINDOW > 0:  # Earlier pages may have been given away.
+        lowest = tl.maximum(root - S.WINDOW + 1, 0)
+    highest = root + tl.minimum(tl.cdiv((tile + 1) * TILE, S.GROUP), count)
+    steps = tl.cdiv(highest - lowest, S.KEYS)
+    first = lowest + span * steps // spans * S.KEYS
+    end = tl.minimum(lowest + (span + 1) * steps // spans * S.KEYS, highest)
+    is_tree, depths = slot >= 0, trees.depths + slot * S.NODES
+    depth = tl.where(is_tree, tl.load(depths + node, is_tree, 0), node)
+    seen = tl.load(trees.ancestors + slot * S.NODES + node, is_tree, -1)
+    await_inputs(S.OVERLAP)
+    start_next(S.OVERLAP)
 
     dtype: tl.constexpr = out_ptr.dtype.element_ty
-    within = (kv_head * GROUP + query % GROUP)[:, None] * DIM + channel[None, :]
-    rows, inside = (start + node).to(tl.int64)[:, None], channel[None, :] < DIM
-    q = tl.load(q_ptr + rows * q_stride + within, inside, 0.0).to(dtype)
+    rows = (start + node).to(tl.int64)
+    q = _load_heads(q_ptr + rows * strides.q + head * S.DIM, real, S.DIM, S.LANES)
+    q = q.to(dtype)
     scale *= _factor(q_ptr, paged.q_scale) * _factor(paged.cache, paged.k_scale)
-    pages = paged.table + request.to(tl.int64) * table_stride
-    head = paged.cache + kv_head.to(tl.int64) * head_stride
-    top, mass = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
-    total = tl.zeros([QUERIES, LANES], tl.float32)
-    for offset in range(first, end, KEYS):
-        key = offset + tl.arange(0, KEYS)
-        page = tl.load(pages + key // PAGE, key < end, 0).to(tl.int64)
-        entry = page * page_stride + key % PAGE * entry_stride
-        places, exists = head + entry[:, None] + channel[None, :], (key < end)[:, None]
-        k = tl.load(places, exists & inside, 0.0).to(dtype)
-        v = tl.load(places + DIM, exists & inside, 0.0).to(dtype)
-        scores = tl.dot(q, k.T, input_precision="ieee") * scale
-        if WINDOW is not None or offset + KEYS > root:
-            other = tl.minimum(tl.maximum(key - root, 0), NODES - 1)
+    if S.SOFT_CAP > 0:
+        before_cap = 2 * LOG2_E / S.SOFT_CAP * scale
+        scale = S.SOFT_CAP
+    top, mass = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
+    if sinks_ptr is not None:
+        sinks = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
+        top = tl.where(span == 0, tl.maximum(sinks, top), top)
+        mass = tl.where(span == 0, tl.exp2(sinks - top), mass)
+    total = tl.zeros([TILE, S.VALUE_LANES], tl.float32)
+
+    # Pages are looked up a tile ahead, so that every stage can hold keys and values.
+    # With a second loop for the masked tiles, ptxas would serialize Hopper's products.
+    pages = paged.table + request.to(tl.int64) * strides.table
+    cache = paged.cache + kv_head.to(tl.int64) * strides.head
+    ahead = (first + tl.arange(0, S.KEYS)).to(tl.uint32)
+    page = tl.load(pages + ahead // S.PAGE, ahead < end, 0)
+    for offset in range(first, end, S.KEYS):
+        key = offset + tl.arange(0, S.KEYS)
+        within = (key.to(tl.uint32) % S.PAGE).to(tl.int32) * strides.entry
+        entries = cache + page.to(tl.int64) * strides.page + within
+        ahead = (key + S.KEYS).to(tl.uint32)
+        page = tl.load(pages + ahead // S.PAGE, ahead < end, 0)
+        k = _load_heads(entries, key < end, S.DIM, S.LANES).to(dtype)
+        v = _load_heads(entries + S.DIM, key < end, S.VALUE_DIM, S.VALUE_LANES)
+        scores = tl.dot(q, k.T, input_precision="ieee")
+        if S.SOFT_CAP > 0:  # This is tanh.
+            scores = 1 - 2 / (tl.exp2(scores * before_cap) + 1)
+        if S.WINDOW > 0 or offset + S.KEYS > root:
+            other = tl.minimum(tl.maximum(key - root, 0), S.NODES - 1)
             visible = seen[:, None] >> other[None, :].to(tl.int64) & 1 != 0
             visible &= (key - root)[None, :] <= node[:, None]
-            if WINDOW is not None:
-                theirs = tl.load(trees.depths + slot * NODES + other, is_tree, 0)
+            if S.WINDOW > 0:
+                theirs = tl.load(depths + other, is_tree, 0)
                 theirs = tl.where(is_tree & (key > root), theirs, key - root)
-                visible &= depth[:, None] - theirs[None, :] < WINDOW
+                visible &= depth[:, None] - theirs[None, :] < S.WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_top[:, None])
+        rescale = tl.exp2(top - new_top)
         mass, top = mass * rescale + tl.sum(weights, 1), new_top
-        total = tl.dot(
-            weights.to(dtype), v, total * rescale[:, None], input_precision="ieee"
-        )
+        total *= rescale[:, None]
+        total = tl.dot(weights.to(dtype), v.to(dtype), total, input_precision="ieee")
 
     mass = tl.maximum(mass, 1e-30)
     total *= (_factor(paged.cache, paged.v_scale) / mass)[:, None]
-    places, wanted = out_ptr + rows * out_stride + within, real[:, None] & inside
+    channel = tl.arange(0, S.VALUE_LANES)[None, :]
     if spans == 1:
-        tl.store(places, total, wanted)
-        return
-    at = (part + index) * QUERIES + tl.arange(0, QUERIES)
-    tl.store(splits.masses + at, top + tl.log2(mass), real)
-    tl.store(
-        splits.parts + at[:, None] * LANES + channel[None, :], total, real[:, None]
-    )
-    tl.debug_barrier()
-    part += index % (tiles * KV_HEADS)
-    if tl.atomic_add(splits.finished + part, 1) == spans - 1:
-        tl.store(splits.finished + part, 0)
-        joined = _join(splits, part, tiles * KV_HEADS, spans, real, QUERIES, LANES)
-        tl.store(places, joined, wanted)
+        outs = (out_ptr + rows * strides.out + head * S.VALUE_DIM)[:, None] + channel
+        tl.store(outs, total, real[:, None] & (channel < S.VALUE_DIM))
+    else:
+        at = first_part + (node * (S.KV_HEADS * S.GROUP) + head) * spans + span
+        tl.store(splits.masses + at, top + tl.log2(mass), real)
+        tl.store(
+            splits.parts + at[:, None] * S.VALUE_LANES + channel, total, real[:, None]
+        )
 
 
-def choose_tiling(shape: Geometry, itemsize: int) -> dict[str, int]:
-    """These were tuned on an H200. The page table's loads take two of the stages."""
-    tile_bytes = 32 << 10 if shape.memory > 200 << 10 else 16 << 10
-    keys = tile_bytes // (2 * shape.lanes * itemsize)
-    return {"KEYS": min(max(keys, 16), 64), "num_stages": 5 if keys >= 16 else 2}
+@triton.jit
+def _tree_attention_kernel(
+    q_ptr: tl.tensor,  # [tokens, heads, DIM]
+    paged: Paged,
+    trees: Trees,
+    splits: SplitKVSchedule,
+    sinks_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # out [tokens, heads, VALUE_DIM]
+    strides: _Strides,
+    scale: tl.tensor,  # for powers of two
+    S: _Sizes,
+    NARROW: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    ends = tl.load(splits.table + END * S.REQUESTS + tl.arange(0, S.REQUESTS))
+    request = tl.sum((ends <= tl.program_id(0)).to(tl.int32))
+    if request == S.REQUESTS:
+        await_inputs(S.OVERLAP)
+    elif (
+        WIDE > NARROW and tl.load(splits.table + QUERIES * S.REQUESTS + request) == WIDE
+    ):
+        _attend_tile(
+            request,
+            q_ptr,
+            paged,
+            trees,
+            splits,
+            sinks_ptr,
+            out_ptr,
+            strides,
+            scale,
+            S,
+            WIDE,
+        )
+    else:
+        _attend_tile(
+            request,
+            q_ptr,
+            paged,
+            trees,
+            splits,
+            sinks_ptr,
+            out_ptr,
+            strides,
+            scale,
+            S,
+            NARROW,
+        )
 
 
 def tree_attention_triton(
     query: torch.Tensor,
     paged: Paged,
     trees: Trees,
-    scale: float,
-    window: int | None,
+    softmax: Softmax,
     out: torch.Tensor,
     launch: Launch,
 ) -> None:
-    requests, nodes = len(paged.query_starts) - 1, trees.depths.shape[1]
-    tokens, _, dim = query.shape
-    assert query.stride()[1:] == out.stride()[1:] == (dim, 1)
-    overlap = {"OVERLAP": can_overlap(out.device)}
-    if overlap["OVERLAP"] and launch.may_start_early:
-        overlap["launch_pdl"] = True
-    shape = launch.shape
-    tiles = tokens * shape.group // shape.queries + requests
-    _tree_attention_kernel[(tiles * shape.kv_heads + shape.programs,)](
+    (tokens, _, dim), shape, tiling = query.shape, launch.shape, launch.shape.tiling
+    assert query.stride()[1:] == (dim, 1) and out.stride()[1:] == (shape.value_dim, 1)
+    overlaps = overlap_options(out.device)["OVERLAP"]
+    options = {"launch_pdl": True} if overlaps and launch.may_start_early else {}
+    sizes = (
+        shape.window or 0,
+        (softmax.soft_cap or 0) * LOG2_E.value,
+        trees.depths.shape[1],
+        launch.splits.table.shape[1],
+        shape.kv_heads,
+        shape.group,
+        paged.cache.shape[2],
+        dim,
+        num_lanes(dim),
+        shape.value_dim,
+        num_lanes(shape.value_dim),
+        tiling.keys,
+        overlaps,
+    )
+    strides = query.stride(0), *paged.cache.stride()[:3], paged.table.stride(0)
+    tiles = tokens * shape.group // tiling.queries + len(paged.query_starts) - 1
+    _tree_attention_kernel[(tiles * shape.kv_heads + tiling.programs,)](
         query,
-        query.stride(0),
         paged,
-        *paged.cache.stride()[:3],
-        paged.table.stride(0),
         trees,
         launch.splits,
+        softmax.sinks,
         out,
-        out.stride(0),
-        scale * LOG2_E,
-        WINDOW=window,
-        NODES=nodes,
-        REQUESTS=launch.splits.table.shape[1],
-        KV_HEADS=shape.kv_heads,
-        GROUP=shape.group,
-        PAGE=paged.cache.shape[2],
-        DIM=dim,
-        LANES=shape.lanes,
-        QUERIES=shape.queries,
-        **choose_tiling(shape, out.itemsize),
-        **overlap,
+        _Strides(*strides, out.stride(0)),
+        softmax.scale * LOG2_E.value,
+        _Sizes(*map(tl.constexpr, sizes)),
+        tiling.queries,
+        tiling.wide_queries,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
+        **options,
     )
+    join_splits(launch.splits, paged.query_starts, shape, out)
 
 
 def tree_attention_reference(
     query: torch.Tensor,
     paged: Paged,
     trees: Trees,
-    scale: float,
-    window: int | None,
+    softmax: Softmax,
     out: torch.Tensor,
     launch: Launch,
 ) -> None:
     def widened(x: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-        return (x.float() * factor if x.itemsize == 1 else x.float()).transpose(0, 1)
+        """[rows, heads, dim] becomes [KV heads, group, rows, dim]."""
+        x = x.float() * factor if x.itemsize == 1 else x.float()
+        return x.transpose(0, 1).unflatten(0, (launch.shape.kv_heads, -1))
 
     page, starts = paged.cache.shape[2], paged.query_starts.tolist()
+    window = launch.shape.window
     for request, (start, end) in enumerate(pairwise(starts)):
         count, slot = end - start, int(trees.slots[request])
         if not 0 < count <= launch.max_rows:
@@ -273,28 +346,21 @@ def tree_attention_reference(
             visible &= (
                 depths[:, None] - torch.cat([keys[:-count] - root, depths]) < window
             )
-        k, v = paged.cache[paged.table[request, keys // page], :, keys % page].chunk(
-            2, 2
+        entries = paged.cache[paged.table[request, keys // page], :, keys % page]
+        k, v = entries.tensor_split([query.shape[2]], 2)
+        q = widened(query[start:end], paged.q_scale) * softmax.scale
+        scores = (q.flatten(1, 2) @ widened(k, paged.k_scale)[:, 0].mT).view(
+            -1, count, len(keys)
         )
-        out[start:end] = torch.nn.functional.scaled_dot_product_attention(
-            widened(query[start:end], paged.q_scale)[None],
-            widened(k, paged.k_scale)[None],
-            widened(v, paged.v_scale)[None],
-            visible,
-            scale=scale,
-            enable_gqa=True,
-        )[0].transpose(0, 1)
+        if cap := softmax.soft_cap:
+            scores = (scores / cap).tanh() * cap
+        scores.masked_fill_(~visible, -torch.inf)
+        weights = scores.softmax(2)
+        if softmax.sinks is not None:
+            sinks = softmax.sinks[:, None, None]
+            weights *= (scores.logsumexp(2, keepdim=True) - sinks).sigmoid()
+        result = weights.view(len(q), -1, len(keys)) @ widened(v, paged.v_scale)[:, 0]
+        out[start:end] = result.view(len(scores), count, -1).transpose(0, 1)
 
 
-def tree_attention(
-    query: torch.Tensor,
-    paged: Paged,
-    trees: Trees,
-    scale: float,
-    window: int | None,
-    out: torch.Tensor,
-    launch: Launch,
-) -> None:
-    """A `window` counts a node's own position, which goes by its depth."""
-    run = tree_attention_triton if query.is_cuda else tree_attention_reference
-    run(query, paged, trees, scale, window, out, launch)
+tree_attention = by_device(tree_attention_triton, tree_attention_reference)

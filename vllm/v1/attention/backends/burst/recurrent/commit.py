@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.recurrent import (
     Heads,
@@ -230,12 +231,4 @@ def commit_reference(
             layer.windows[block], layer.matrices[block] = window, matrix
 
 
-def commit(
-    heads: Heads,
-    states: AllStates,
-    requests: Requests,
-    accepted: Accepted,
-    record: Record,
-) -> None:
-    run = commit_triton if record.mixed.is_cuda else commit_reference
-    run(heads, states, requests, accepted, record)
+commit = by_device(commit_triton, commit_reference)

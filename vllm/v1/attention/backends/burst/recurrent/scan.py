@@ -10,11 +10,11 @@ With M = (D Q K^T) (I + A)^-1 rate, that is O = (exp(G) Q - M exp(G) K) S^T + M 
 the state meets one matrix product. Mamba2 has no A, and no term in K S^T.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device, card_of
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.recurrent import (
     Heads,
@@ -190,13 +190,6 @@ def _tree_scan_kernel(
             tl.store(out_ptr + row[:, None] * HEADS * VALUE_SIZE + column, out, wanted)
 
 
-@cache
-def _count_sms(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 1
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def _launches(max_count: int) -> list[tuple[int, int]]:
     """In a large step most requests have few rows, and the largest tile would waste."""
     if max_count <= 32:
@@ -218,7 +211,7 @@ def tree_scan_triton(
     for min_rows, rows in _launches(min(len(out), num_nodes)):
         tiling = TILINGS[rows]
         max_items = min(num_reqs, len(out) // min_rows) * heads.num_heads
-        grid = min(max_items, tiling.programs_per_sm * _count_sms(out.device))
+        grid = min(max_items, tiling.programs_per_sm * card_of(out.device).num_sms)
         _tree_scan_kernel[(grid,)](
             record,
             len(record.mixed),
@@ -272,7 +265,10 @@ def tree_scan_reference(
     record: Record,
     out: torch.Tensor,
 ) -> None:
-    """This follows the recurrence from node to node, with a state for each."""
+    """Write the output for the rows that `tree_conv` recorded, and record the gates.
+
+    This follows the recurrence from node to node, with a state for each.
+    """
     limits = trees.parents.shape[1], len(record.mixed)
     for request, rows, _, _, matrix in each_request(requests, states, *limits):
         q, k, v = heads.split(record.mixed[rows])
@@ -299,15 +295,4 @@ def tree_scan_reference(
         out[rows] = (read[..., 0] + skipped).view_as(out[rows])
 
 
-def tree_scan(
-    heads: Heads,
-    gates: Gates,
-    states: States,
-    requests: Requests,
-    trees: Trees,
-    record: Record,
-    out: torch.Tensor,
-) -> None:
-    """Write the output for the rows that `tree_conv` recorded, and record the gates."""
-    run = tree_scan_triton if out.is_cuda else tree_scan_reference
-    run(heads, gates, states, requests, trees, record, out)
+tree_scan = by_device(tree_scan_triton, tree_scan_reference)

@@ -9,6 +9,7 @@ import torch
 
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.drafters.layers import cache_scales, has_plain_cache
+from vllm.model_executor.kernels.burst import card_of
 from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -16,9 +17,10 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.burst.split_kv import (
     Geometry,
     SplitKVSchedule,
+    choose_tiling,
     schedule_splits,
 )
-from vllm.v1.attention.backends.burst.tree import Launch, Paged, tree_attention
+from vllm.v1.attention.backends.burst.tree import Launch, Paged, Softmax, tree_attention
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -30,7 +32,10 @@ from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths, may_have_tree
 # It is a guess at where the backend's own kernel would gain more.
 MAX_PREFILL_ROWS = 1024
 # Our kernel computes what these do. A subclass may compute something else.
-KNOWN_IMPLS = "FlashAttentionImpl", "TritonAttentionImpl", "PortableAttentionImpl"
+KNOWN_IMPLS = (
+    *("FlashAttentionImpl", "FlashAttentionDiffKVImpl", "PortableAttentionImpl"),
+    *("TritonAttentionImpl", "TritonAttentionDiffKVImpl"),
+)
 
 
 class TreeAttention(TreeLayers):
@@ -45,8 +50,14 @@ class TreeAttention(TreeLayers):
         self.launches: dict[Geometry, Launch] = {}
         self.caches: list[tuple[int, Movable]] = []  # With the KV group of each.
         for layer in self.layers.values():
-            sizes = layer.num_heads, layer.num_kv_heads, layer.head_size
-            shape = Geometry.of(*sizes, layer.dtype.itemsize, buffers.device)
+            dims = layer.head_size, layer.head_size_v
+            shape = Geometry(
+                layer.num_kv_heads,
+                layer.num_heads // layer.num_kv_heads,
+                layer.head_size_v,
+                layer.sliding_window,
+                choose_tiling(max(dims), layer.dtype.itemsize, card_of(buffers.device)),
+            )
             if shape not in self.launches:
                 splits = SplitKVSchedule.allocate(
                     shape, buffers.max_num_reqs, buffers.device
@@ -68,13 +79,9 @@ class TreeAttention(TreeLayers):
                 "--attention-backend FLASH_ATTN or TRITON_ATTN)"
             )
         features = {
-            "sinks": getattr(impl, "sinks", None) is not None,
             "ALiBi": getattr(impl, "alibi_slopes", None) is not None,
-            "a soft cap": getattr(impl, "logits_soft_cap", None),
             "chunks": getattr(impl, "chunk_lookback", -1) >= 0,
-            "values narrower than its keys": layer.head_size != layer.head_size_v,
-            "heads wider than 256": layer.head_size > 256,
-            "shared KV": layer.kv_sharing_target_layer_name is not None,
+            "heads wider than 256": max(layer.head_size, layer.head_size_v) > 256,
             f"a {layer.kv_cache_dtype} cache in a form that our kernel cannot read": (
                 not has_plain_cache(layer, device)
             ),
@@ -145,6 +152,8 @@ class TreeAttention(TreeLayers):
             metadata.seq_lens,
             *cache_scales(layer),
         )
-        scale, window = layer.impl.scale, layer.sliding_window
-        tree_attention(query, paged, self.trees, scale, window, output, launch)
+        softmax = Softmax(
+            layer.impl.scale, layer.impl.logits_soft_cap, layer.impl.sinks
+        )
+        tree_attention(query, paged, self.trees, softmax, output, launch)
         return output
