@@ -12,6 +12,7 @@ from tests.support.trees import lineage, random_trees
 from vllm.v1.attention.backends.burst.recurrent import Heads, Record, Requests, States
 from vllm.v1.attention.backends.burst.recurrent import commit as commits
 from vllm.v1.attention.backends.burst.recurrent import conv as convs
+from vllm.v1.attention.backends.burst.recurrent import prefill as prefills
 from vllm.v1.attention.backends.burst.recurrent import scan as scans
 from vllm.v1.attention.backends.burst.tree import Trees
 
@@ -213,3 +214,70 @@ def test_padding_and_the_rows_of_a_dummy_run_are_left_alone():
         conv(*layer[:3], layer.states, requests, step.trees, record)
         scan(step.heads, layer.gates, layer.states, requests, step.trees, record, out)
         assert out[:5].all() and not out[5:].any()
+
+
+# Rows, the tokens before them, and the rows before a checkpoint.
+PROMPTS = [(0, 9, 0), (100, 0, 64), (2, 70, 0), (1, 0, 0), (45, 59, 5), (32, 3, 0)]
+
+
+def run_prefills(function, heads, dtype, repeats_one_token=False, device=DEVICE):
+    """Give the layer before and after, and its output. Three rows are another's."""
+    torch.manual_seed(0)
+    counts, before, stops = map(torch.tensor, zip(*PROMPTS, strict=True))
+    starts = 3 + functional.pad(counts.cumsum(0), (1, 0))
+    layer = make_layer(heads, int(starts[-1]), len(PROMPTS), dtype, device)
+    if repeats_one_token:
+        layer.x[:], layer.gates.steps[:], layer.gates.extra[:] = 0.5, -9, 2
+    checkpoints = torch.stack([stops, layer.states.table[:, 0].cpu()], 1)
+    ints = (x.to(device, torch.int32) for x in (starts, before + counts, checkpoints))
+    given = prefills.Prefills(Requests(next(ints), next(ints)), next(ints))
+    out = layer.x.new_full((len(layer.x), heads.num_heads * heads.value_size), 1e4)
+    old = deepcopy(layer)
+    function(*layer[:3], heads, layer.gates, layer.states, given, out)
+    return old, layer, out
+
+
+@pytest.mark.parametrize("heads", [DELTA_NET, MAMBA2], ids=["delta net", "Mamba2"])
+def test_the_prefill_reference_is_plain_decoding(heads):
+    old, layer, out = run_prefills(prefills.prefill_reference, heads, torch.float32)
+    start, pages, touched = 3, layer.states, []
+    for (count, before, stop), blocks in zip(PROMPTS, pages.table, strict=True):
+        running = int(blocks[(before + count - 1) // BLOCK])
+        initial = [field[running] * (before > 0) for field in old.states[:2]]
+        for end, block in (stop, int(blocks[0])), (count, running):
+            if end:
+                last, window, state = decode(
+                    heads, old, range(start, start + end), *initial
+                )
+                assert relative_error(out[start + end - 1], last) < 1e-4
+                assert torch.equal(pages.windows[block], window)
+                assert relative_error(pages.matrices[block], state) < 1e-5
+                touched.append(block)
+        start += count
+    others = [block for block in range(len(pages.windows)) if block not in touched]
+    assert torch.equal(pages.matrices[others], old.states.matrices[others])
+    assert len(touched) == 7 and (out[:3] == 1e4).all()
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "repeats_one_token"),
+    [
+        (DELTA_NET, torch.float32, False),
+        (DELTA_NET, torch.float32, True),
+        (MAMBA2, torch.float32, False),
+        on_gpu(QWEN, torch.bfloat16, False),
+        on_gpu(QWEN, torch.bfloat16, True),
+        on_gpu(NEMOTRON, torch.bfloat16, False),
+    ],
+)
+def test_the_prefill_kernels_equal_the_reference(heads, dtype, repeats_one_token):
+    (_, layer, ours), (_, other, expected) = (
+        run_prefills(function, heads, dtype, repeats_one_token)
+        for function in (prefills.prefill_triton, prefills.prefill_reference)
+    )
+    limit = 1e-4 if dtype == torch.float32 else 1e-2
+    errors = (ours - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+    assert errors.max() < limit
+    assert torch.equal(layer.states.windows, other.states.windows)
+    for block, state in enumerate(layer.states.matrices):
+        assert relative_error(state, other.states.matrices[block]) < limit / 2

@@ -1,8 +1,9 @@
 """Token trees on gated delta nets and Mamba2, with one state for each request.
 
 `conv` and `scan` compute a layer's output for every node, and write no state. Once the
-paths are known, `commit` replays them on the states of all layers. The only difference
-between the two kinds of layer is what a token adds to the state S, for its key k:
+paths are known, `commit` replays them on the states of all layers. `prefill` runs short
+prompts beside them. The only difference between the two kinds of layer is what a token
+adds to the state S, for its key k:
 
     gated delta net:   S = decay S + rate (v - decay S k) k^T
     Mamba2:            S = decay S + rate v k^T
@@ -55,7 +56,7 @@ class Heads(NamedTuple):
 
 
 class Requests(NamedTuple):
-    """The requests at the front of a batch, whose rows are trees or chains."""
+    """The requests of a batch. One that other kernels run has no rows here."""
 
     query_starts: torch.Tensor  # [requests + 1]
     seq_lens: torch.Tensor  # [requests]

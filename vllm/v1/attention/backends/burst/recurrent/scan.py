@@ -55,7 +55,29 @@ TILINGS = {16: Tiling(32, 4, 3, 4), 32: Tiling(128, 4, 1, 2), 64: Tiling(32, 4, 
 
 
 @triton.jit
-def _invert(
+def load_gates(
+    gates: Gates,
+    steps_stride: tl.tensor,
+    extra_stride: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    real: tl.tensor,
+    IS_DELTA_NET: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Give each row's log decay and rate."""
+    step = tl.load(gates.steps + row * steps_stride + head, real, 0.0)
+    step = step.to(tl.float32) + tl.load(gates.bias + head).to(tl.float32)
+    step = tl.where(step <= 20, tl.log(1 + tl.exp(step)), step)
+    decay_rate, rate = tl.load(gates.decay_rates + head).to(tl.float32), step
+    if IS_DELTA_NET:
+        decay_rate = -tl.exp(decay_rate)
+        rate = tl.load(gates.extra + row * extra_stride + head, real, 0.0)
+        rate = tl.sigmoid(rate.to(tl.float32)) * gates.rate_scale
+    return step * decay_rate, rate
+
+
+@triton.jit
+def invert(
     links: tl.tensor,  # [ROWS, ROWS] A
     depths: tl.tensor,
     ROWS: tl.constexpr,
@@ -133,11 +155,9 @@ def _tree_scan_kernel(
         sees = (bits[:, None] >> node[None, :].to(tl.int64)) & 1 != 0
         sees &= real[:, None] & (node[None, :] <= node[:, None])
 
-        step = tl.load(gates.steps + row * steps_stride + head, real, 0.0)
-        step = step.to(tl.float32) + tl.load(gates.bias + head).to(tl.float32)
-        step = tl.where(step <= 20, tl.log(1 + tl.exp(step)), step)
-        decay_rate = tl.load(gates.decay_rates + head).to(tl.float32)
-        log_decay = step * (-tl.exp(decay_rate) if IS_DELTA_NET else decay_rate)
+        log_decay, rate = load_gates(
+            gates, steps_stride, extra_stride, row, head, real, IS_DELTA_NET
+        )
         total = tl.sum(tl.where(sees, log_decay[None, :], 0.0), 1)
         between = tl.exp(tl.where(sees, total[:, None] - total[None, :], -1e30))
         from_state = tl.exp(total)
@@ -150,12 +170,10 @@ def _tree_scan_kernel(
         mix = between * tl.dot(q, k.T, input_precision=PRECISION)
         is_self = node[:, None] == node[None, :]
         if IS_DELTA_NET:
-            rate = tl.load(gates.extra + row * extra_stride + head, real, 0.0)
-            rate = tl.sigmoid(rate.to(tl.float32)) * gates.rate_scale
             links = tl.dot(k, k.T, input_precision=PRECISION)
             k_scale = tl.rsqrt(tl.sum(tl.where(is_self, links, 0.0), 1) + EPSILON)
             links *= between * (rate * k_scale)[:, None] * k_scale[None, :]
-            inverse = _invert(links, depths, ROWS, PRECISION)
+            inverse = invert(links, depths, ROWS, PRECISION)
             q = q.to(tl.float32)
             q_scale = tl.rsqrt((tl.sum(q * q, 1) + EPSILON) * KEY_SIZE)
             mix *= q_scale[:, None] * k_scale[None, :]
@@ -167,7 +185,7 @@ def _tree_scan_kernel(
                 input_precision=PRECISION,
             )
         else:
-            rate, k_scale = step, tl.full([ROWS], 1.0, tl.float32)
+            k_scale = tl.full([ROWS], 1.0, tl.float32)
             skip = tl.load(gates.extra + head).to(tl.float32)
             mix = mix * rate[None, :] + tl.where(is_self, skip, 0.0)
             reads = q.to(tl.float32) * from_state[:, None]
@@ -256,6 +274,25 @@ def advance(
     return matrix + rate * (v - matrix @ k.mT if heads.is_delta_net else v) * k
 
 
+def read_rows(
+    heads: Heads, gates: Gates, mixed: torch.Tensor, rows: slice
+) -> tuple[torch.Tensor, ...]:
+    """Give queries, keys, values, what skips the state, and a `Record`'s gates."""
+    q, k, v = heads.split(mixed)
+    step = torch.nn.functional.softplus(gates.steps[rows].float() + gates.bias)
+    decay_rates = gates.decay_rates.float()
+    if heads.is_delta_net:
+        q_scale, k_scale = ((x.square().sum(2) + EPSILON.value).rsqrt() for x in (q, k))
+        q, skipped = q * q_scale[..., None] / heads.key_size**0.5, 0 * v
+        rate = gates.extra[rows].float().sigmoid() * gates.rate_scale
+        decay_rates = -decay_rates.exp()
+    else:
+        rate, k_scale = step, torch.ones_like(step)
+        skipped = gates.extra[:, None] * v
+    kept = torch.stack([(step * decay_rates).exp(), rate, k_scale], 2)
+    return q, k, v, skipped, kept
+
+
 def tree_scan_reference(
     heads: Heads,
     gates: Gates,
@@ -271,20 +308,7 @@ def tree_scan_reference(
     """
     limits = trees.parents.shape[1], len(record.mixed)
     for request, rows, _, _, matrix in each_request(requests, states, *limits):
-        q, k, v = heads.split(record.mixed[rows])
-        step = torch.nn.functional.softplus(gates.steps[rows].float() + gates.bias)
-        decay_rates = gates.decay_rates.float()
-        if heads.is_delta_net:
-            q_scale, k_scale = (
-                (x.square().sum(2) + EPSILON.value).rsqrt() for x in (q, k)
-            )
-            q, skipped = q * q_scale[..., None] / heads.key_size**0.5, 0 * v
-            rate = gates.extra[rows].float().sigmoid() * gates.rate_scale
-            decay_rates = -decay_rates.exp()
-        else:
-            rate, k_scale = step, torch.ones_like(step)
-            skipped = gates.extra[:, None] * v
-        kept = torch.stack([(step * decay_rates).exp(), rate, k_scale], 2)
+        q, k, v, skipped, kept = read_rows(heads, gates, record.mixed[rows], rows)
         matrices = {-1: matrix}
         for node, parent in enumerate(parents_of(trees, request, len(q))):
             matrices[node] = advance(

@@ -1,19 +1,19 @@
 """Trees on gated delta nets and Mamba2, with one state for each request.
 
 To vLLM these layers do not speculate: their pages have no room for drafts, and its own
-kernels run prefills and steps with no drafts. Ours run the requests that have drafts.
+kernels run long prefills and plain decoding. Ours run the requests that have drafts,
+and the short prefills that share a graph with them.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.v1.attention.backends.burst.recurrent import Heads, Record, Requests
+from vllm.v1.attention.backends.burst.recurrent import Heads, Record
 from vllm.v1.attention.backends.burst.recurrent.commit import (
     Accepted,
     AllStates,
@@ -38,11 +38,10 @@ class TreeRecurrence(TreeLayers):
     layers: Mapping[str, TreeRecurrentLayer]
     handles = MambaBase
     model_state = TreeHybridModelState
-    takes_prefills = False
 
     def __init__(self, layers: Mapping[str, Any], inputs: TreeInputs):
         super().__init__(layers, inputs)
-        self.requests = TreeRequests(inputs.max_rows)
+        self.requests = TreeRequests(inputs.max_rows, inputs.buffers)
         self.alike: dict[Heads, list[TreeRecurrentLayer]] = defaultdict(list)
         for layer in layers.values():
             # A layer is only known to be one of these once the model has built it.
@@ -75,21 +74,10 @@ class TreeRecurrence(TreeLayers):
             self.states[heads] = AllStates(states)
 
     def prepare(self, batch: InputBatch | None) -> None:
-        """vLLM puts the requests with drafts first, and a graph takes all or none."""
-        if batch is None or not batch.num_draft_tokens:
-            self.requests.count = 0
-        elif batch.decode_graph_eligible:
-            self.requests.count = batch.num_reqs
-        else:
-            assert batch.num_draft_tokens_per_req is not None
-            last = np.flatnonzero(batch.num_draft_tokens_per_req)[-1]
-            self.requests.count = int(last) + 1
+        self.requests.divide(batch)
 
     def commit(self, paths: Paths, num_rejected: torch.Tensor) -> None:
-        count, buffers = self.requests.count, self.buffers
-        requests = Requests(
-            buffers.query_start_loc[: count + 1], buffers.seq_lens[:count]
-        )
+        requests = self.requests.drafted(self.requests.count)
         accepted = Accepted(self.trees.slots, paths.nodes, num_rejected)
         for heads, record in self.records.items():
             commit(heads, self.states[heads], requests, accepted, record)

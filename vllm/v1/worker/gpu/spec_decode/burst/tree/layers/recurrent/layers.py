@@ -19,6 +19,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.attention.backends.burst.recurrent import TAPS, Heads, Record, States
 from vllm.v1.attention.backends.burst.recurrent.conv import tree_conv
+from vllm.v1.attention.backends.burst.recurrent.prefill import prefill
 from vllm.v1.attention.backends.burst.recurrent.scan import Gates, tree_scan
 from vllm.v1.attention.backends.burst.tree import Trees
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
@@ -91,9 +92,15 @@ class TreeRecurrentLayer(MambaBase):
             yield 0
             return
         rows, weight = step.num_rows, self.conv1d.weight.squeeze(1)
-        common = self.states(step.block_table), step.requests, self.trees, self.record
-        tree_conv(x[:rows], weight, self.conv1d.bias, *common)
+        conv, states = (
+            (x[:rows], weight, self.conv1d.bias),
+            self.states(step.block_table),
+        )
+        common = states, step.requests, self.trees, self.record
+        tree_conv(*conv, *common)
         tree_scan(self.heads, gates, *common, out[:rows])
+        if step.prefills:
+            prefill(*conv, self.heads, gates, states, step.prefills, out[:rows])
         by_layer[self.prefix] = step.rest
         try:
             yield None if step.rest is None else rows

@@ -1,13 +1,14 @@
 """Divides a batch between our kernels and vLLM's, which see no speculation."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from vllm.config import VllmConfig
 from vllm.config.burst.plan import with_vllm_k
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -15,25 +16,57 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 from vllm.v1.attention.backends.burst.recurrent import Requests
+from vllm.v1.attention.backends.burst.recurrent.prefill import Prefills
 from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 
-@dataclass
 class TreeRequests:
-    """Says how many requests, from the first, our kernels run in this step."""
+    """Divides a step's requests into those with drafts, which come first, and others.
 
-    max_rows: int
-    count: int = 0
+    A graph's kernels are launched for all requests, so each kind has its own row starts
+    on the device, in which the other kind has no rows.
+    """
+
+    def __init__(self, max_rows: int, buffers: InputBuffers):
+        self.max_rows, self.buffers = max_rows, buffers
+        self.count = 0  # of the requests with drafts
+        self.takes_all = False  # If not, vLLM's kernels run the others.
+        self.starts, self.other_starts = (
+            torch.zeros_like(buffers.query_start_loc) for _ in range(2)
+        )
+
+    def divide(self, batch: InputBatch | None) -> None:
+        self.count, self.takes_all = (
+            0,
+            batch is not None and batch.decode_graph_eligible,
+        )
+        if batch is not None and batch.num_draft_tokens:
+            assert batch.num_draft_tokens_per_req is not None
+            self.count = int(np.flatnonzero(batch.num_draft_tokens_per_req)[-1]) + 1
+        starts = self.buffers.query_start_loc
+        if batch is None:  # No kernel has any rows while graphs are captured.
+            starts = torch.zeros_like(starts)
+        torch.minimum(starts, starts[self.count], out=self.starts)
+        torch.maximum(starts, starts[self.count], out=self.other_starts)
+
+    def drafted(self, num_reqs: int) -> Requests:
+        return Requests(self.starts[: num_reqs + 1], self.buffers.seq_lens[:num_reqs])
+
+    def others(self, num_reqs: int) -> Requests:
+        starts = self.other_starts[: num_reqs + 1]
+        return Requests(starts, self.buffers.seq_lens[:num_reqs])
 
 
 class TreeMetadata(NamedTuple):
-    """A step with drafts has this in place of the backend's own metadata."""
+    """A step that our kernels take part in has this in place of the backend's own."""
 
     requests: Requests
     block_table: torch.Tensor
-    num_rows: int
-    rest: Any  # The backend's, for the rows that follow, or None if there are none.
+    num_rows: int  # that our kernels run
+    prefills: Prefills | None = None
+    rest: Any = None  # The backend's, for the rows that follow, if there are any.
 
 
 def _after(batch: CommonAttentionMetadata, first: int) -> CommonAttentionMetadata:
@@ -78,6 +111,9 @@ class TreeMetadataBuilder(AttentionMetadataBuilder[Any]):
         self.stock = layer.get_attn_backend().__base__.get_builder_cls()(
             kv_cache_spec, layer_names, with_vllm_k(vllm_config, 0), device
         )
+        shape = self.requests.buffers.max_num_reqs, 2
+        self.checkpoints = torch.zeros(shape, dtype=torch.int32, device=device)
+        self.has_checkpoints = False
 
     def build(
         self,
@@ -86,14 +122,19 @@ class TreeMetadataBuilder(AttentionMetadataBuilder[Any]):
         fast_build: bool = False,
     ) -> Any:
         batch, count = common_attn_metadata, self.requests.count
-        if not count:
-            return self.stock.build(common_prefix_len, batch)
         num_rows = int(batch.query_start_loc_cpu[count])
         assert num_rows <= self.requests.max_rows
-        if num_rows == batch.query_start_loc_cpu[batch.num_reqs]:
-            return self._first(batch, count, num_rows, None)
+        if self.requests.takes_all:
+            self._store_checkpoints(batch)
+            if batch.max_query_len > 1:
+                return self._whole(batch)
+        if not count:
+            return self.stock.build(common_prefix_len, batch)
+        if count == batch.num_reqs:
+            return self._whole(batch)
         rest = self.stock.build(common_prefix_len, _after(batch, count))
-        return self._first(batch, count, num_rows, rest)
+        drafted = self.requests.drafted(count)
+        return TreeMetadata(drafted, batch.block_table_tensor, num_rows, rest=rest)
 
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
@@ -101,13 +142,23 @@ class TreeMetadataBuilder(AttentionMetadataBuilder[Any]):
         batch = common_attn_metadata
         if batch.max_query_len == 1:
             return self.stock.build_for_cudagraph_capture(batch)
-        return self._first(batch, batch.num_reqs, batch.num_actual_tokens, None)
+        return self._whole(batch)
 
-    def _first(
-        self, batch: CommonAttentionMetadata, count: int, num_rows: int, rest: Any
-    ) -> TreeMetadata:
-        requests = Requests(batch.query_start_loc[: count + 1], batch.seq_lens[:count])
-        return TreeMetadata(requests, batch.block_table_tensor, num_rows, rest)
+    def _whole(self, batch: CommonAttentionMetadata) -> TreeMetadata:
+        return TreeMetadata(
+            self.requests.drafted(batch.num_reqs),
+            batch.block_table_tensor,
+            batch.num_actual_tokens,
+            Prefills(self.requests.others(batch.num_reqs), self.checkpoints),
+        )
+
+    def _store_checkpoints(self, batch: CommonAttentionMetadata) -> None:
+        """Few steps have any, so the others copy nothing to the device."""
+        wanted = batch.mamba_prefill_checkpoints or {}
+        if wanted or self.has_checkpoints:
+            table = [wanted.get(row, (0, 0)) for row in range(len(self.checkpoints))]
+            async_tensor_h2d(table, out=self.checkpoints)
+        self.has_checkpoints = bool(wanted)
 
 
 @cache
