@@ -11,7 +11,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from tests.kernels import test_block_gemm, test_recurrent
+from tests.kernels import test_block_gemm, test_processors, test_recurrent
 from tests.kernels.compile_moe import compile_moe_kernels
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
@@ -25,6 +25,7 @@ from tests.kernels.test_tree import (
     empty_stats,
     path_inputs,
     plan_inputs,
+    plan_penalties,
 )
 from tests.kernels.test_tree_attention import attention_inputs
 from vllm.model_executor.drafters.bigram import BigramKind
@@ -60,6 +61,16 @@ from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import (
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify import VerifyConfig
 from vllm.v1.worker.gpu.spec_decode.burst.verify.kernels import launch
+from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.bad_words import (
+    mask_bad_words_triton,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.penalties import (
+    penalize_rows_triton,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.thinking import (
+    Thinking,
+    end_thinking_triton,
+)
 
 CPU, VOCAB = torch.device("cpu"), 151_936
 # sm_80 is held to the limit of sm_86, which runs the same kernels.
@@ -128,6 +139,7 @@ def compile_ampere_kernels():
     head.keep_best(*found, 1)
     compile_int8_gemm(512, 128, gated=False)
     compile_bigram_trees()
+    compile_processors()
     compile_moe_kernels()
 
 
@@ -198,7 +210,20 @@ def compile_bigram_trees():
     for kind, rank, dtype in [*public, (BigramKind.GATED, 8, torch.float32)]:
         block, found, _ = block_inputs(kind, 1, 7, 32, rank, dtype, kind % 2, CPU)
         score_children_triton(block, found)
-    grow_trees_triton(*plan_inputs(0, 7, 15, 63, CPU, True), empty_stats(CPU))
+    inputs = plan_inputs(0, 7, 15, 63, CPU, True)
+    grow_trees_triton(*inputs, empty_stats(CPU), plan_penalties(CPU))
+
+
+def compile_processors():
+    history = test_processors.Step(0, CPU).history
+    penalties = test_processors.penalties_of([(1, 0, 0)], VOCAB, CPU)
+    out = torch.zeros(1, VOCAB)
+    for logits in out, out.bfloat16():
+        penalize_rows_triton(logits, out, history, penalties)
+    mask_bad_words_triton(out, history, test_processors.bad_words_of([[[1]]], CPU))
+    for markers in test_processors.MARKERS:
+        tensors = (torch.tensor(x).int() for x in ([0], [0], [0], *markers))
+        end_thinking_triton(out, history, Thinking(*tensors))
 
 
 def compile_tree_kernels():
@@ -214,12 +239,14 @@ def compile_tree_kernels():
         launch = Launch(shape, split_kv.SplitKVSchedule.allocate(shape, 256, CPU), 63)
         tree_attention_triton(query, paged, trees, 0.1, window, query, launch)
     split_kv.schedule_splits_triton(*paged[2:4], 63, shape, launch.splits.table)
-    grow_trees_triton(*plan_inputs(0, 7, 15, 63, CPU), empty_stats(CPU))
+    for penalties in None, plan_penalties(CPU):
+        grow_trees_triton(*plan_inputs(0, 7, 15, 63, CPU), empty_stats(CPU), penalties)
     compile_bigram_trees()
+    compile_processors()
     inputs = allot_inputs(torch.zeros(2, 9), torch.ones(2), CPU)
     allot_triton(inputs, 1, paged.query_starts, paged.query_starts)
     rows, drawn, trees, paths = path_inputs(0, CPU)
-    assign_positions_triton(rows, rows.slots > 0, trees)
+    assign_positions_triton(rows, trees)
     for emission in (None, empty_emission(rows)):
         find_accepted_paths_triton(rows, drawn, trees, paths, rows.positions, emission)
     move_triton(Movable([paged.cache] * 2), rows.query_starts, rows.positions, paths)

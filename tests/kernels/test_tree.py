@@ -1,8 +1,11 @@
+from itertools import permutations
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.kernels.test_processors import penalties_of
 from tests.support import DEVICE
 from tests.support.trees import lineage, random_trees
 from vllm.v1.spec_decode.burst.messages import NUM_BINS
@@ -39,6 +42,10 @@ def empty_stats(device=DEVICE):
     return grow.PlanStats(counts[:, 0] + 1, counts, prob_histogram, masks)
 
 
+def plan_penalties(device=DEVICE):
+    return penalties_of([(1.3, 0.4, 0.7), (1, 0, 0), (0.8, 0, 1.5)], 20, device)
+
+
 def texts_of(inputs, request):
     *_, requests, trees, out = inputs
     parents, tokens = (
@@ -53,11 +60,12 @@ def texts_of(inputs, request):
     ("depth", "count", "nodes"), [(7, 15, 33), (3, 4, 63), (1, 2, 6), (2, 15, 2)]
 )
 @pytest.mark.parametrize("by_parent", [False, True])
-def test_planner_equals_reference(depth, count, nodes, by_parent):
+@pytest.mark.parametrize("penalized", [False, True])
+def test_planner_equals_reference(depth, count, nodes, by_parent, penalized):
     results = []
     for run in PLANNERS:
         inputs = plan_inputs(nodes, depth, count, nodes, by_parent=by_parent)
-        run(*inputs, stats := empty_stats())
+        run(*inputs, stats := empty_stats(), plan_penalties() if penalized else None)
         results.append([part.tolist() for part in (*inputs[4], inputs[5], *stats)])
         assert (
             stats.prob_histogram.equal(stats.counts.sum(0))
@@ -65,6 +73,7 @@ def test_planner_equals_reference(depth, count, nodes, by_parent):
         )
         assert all(len(set(texts_of(inputs, r))) == nodes - 1 for r in (0, 1))
         assert set(inputs[5][2].tolist()) == {-7}
+        assert inputs[4].depths[1].tolist() == list(range(nodes))
     assert results[0] == results[1]
 
 
@@ -84,6 +93,19 @@ def test_a_tree_holds_the_likeliest_prefixes_under_the_targets_noise():
 
 
 @pytest.mark.parametrize("run", PLANNERS)
+def test_a_penalty_counts_the_text_and_a_nodes_own_ancestors(run):
+    """Each position has the same candidates, of which the output already has one."""
+    candidates, _, matches, *_ = inputs = plan_inputs(0, 3, 4, 16)
+    candidates.tokens[:] = torch.arange(4, device=DEVICE)
+    candidates.scores.copy_(-0.1 * candidates.tokens)
+    penalties = penalties_of([(1, 0, 50)] * 3, 20, DEVICE)
+    penalties.output_counts.zero_()[:, 0] = 1
+    run(*inputs[:2], 0 * matches, *inputs[3:], empty_stats(), penalties)
+    orders = {text for n in (1, 2, 3) for text in permutations((1, 2, 3), n)}
+    assert set(texts_of(inputs, 0)) == set(texts_of(inputs, 1)) == orders
+
+
+@pytest.mark.parametrize("run", PLANNERS)
 def test_a_long_match_runs_past_the_draft_even_if_that_is_nan(run):
     candidates, found, matches, *_ = inputs = plan_inputs(0, 2, 15, 17)
     candidates.scores.fill_(torch.nan)
@@ -93,7 +115,7 @@ def test_a_long_match_runs_past_the_draft_even_if_that_is_nan(run):
 
 
 def path_inputs(seed, device=DEVICE):
-    """A whole tree, a prefill, a cut tree, and a request that needs a chain."""
+    """A whole tree, a prefill, a cut tree, and another whole one."""
     torch.manual_seed(seed)
     trees = random_trees([-1] * 4, 12, seed, device)
     counts, scored = torch.tensor([[0, 12, 5, 7, 12], [0, 12, 1, 7, 12]]).int()
@@ -115,9 +137,8 @@ def test_from_rows_to_trees_and_back(seed):
     results = []
     for kind in ("triton", "reference"):
         rows, drawn, trees, found = path_inputs(seed)
-        is_chain = torch.tensor([False, True, False, False], device=DEVICE)
-        getattr(paths, f"assign_positions_{kind}")(rows, is_chain, trees)
-        assert trees.slots.tolist() == [3, -1, 2, -1]
+        getattr(paths, f"assign_positions_{kind}")(rows, trees)
+        assert trees.slots.tolist() == [3, -1, 2, 1]
         assert rows.positions[:12].equal(40 + trees.depths[3].long())
         getattr(paths, f"find_accepted_paths_{kind}")(
             rows, drawn, trees, found, rows.slots.long() * 0
@@ -139,8 +160,8 @@ def test_from_rows_to_trees_and_back(seed):
 
 
 def empty_emission(rows):
-    """The second request is in the middle of its prefill."""
-    lengths = rows.query_starts.new_tensor([[50] * 4, [51, 0, 50, 0]])
+    """The second request is amid its prefill, and the third ends its own."""
+    lengths = rows.query_starts.new_tensor([[52, 57, 64, 76], [58, 64, 58, 40]])
     counts = lengths.new_full((2, 4), -7)
     return paths.Emission(*lengths, rows.positions.new_full((4, 12), -7), *counts)
 
@@ -151,9 +172,7 @@ def test_a_path_as_the_verdict(seed):
     results = []
     for kind in ("triton", "reference"):
         rows, drawn, trees, found = path_inputs(seed)
-        paths.assign_positions(
-            rows, torch.tensor([False, True, False, False]).to(DEVICE), trees
-        )
+        paths.assign_positions(rows, trees)
         emission, masks = empty_emission(rows), rows.positions.new_full((4,), 0xAAA)
         getattr(paths, f"find_accepted_paths_{kind}")(
             rows, drawn, trees, found, masks, emission
@@ -162,6 +181,7 @@ def test_a_path_as_the_verdict(seed):
         assert emission.tokens[0, : len(path)].equal(drawn[path].long())
         assert (emission.tokens >= 0).sum(1).tolist() == emission.num_sampled.tolist()
         assert (emission.num_sampled + emission.num_rejected).tolist() == [12, 0, 7, 12]
+        assert emission.num_sampled[2] == 1  # Its drafts are placeholders.
         odd = sum(node % 2 << depth for depth, node in enumerate(path.tolist()))
         assert masks[3] == odd + (len(path) > 1 and path[1] != 1)
         results.append([x.tolist() for x in (*emission, *found, masks, rows.positions)])

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from vllm.config.burst.plan import find_plan
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import IterationStats, MultiModalCacheStats, SchedulerStats
-from vllm.v1.spec_decode.burst.messages import BurstSpecDecodingStats
+from vllm.v1.spec_decode.burst.messages import CHAIN_CAUSES, BurstSpecDecodingStats
 
 LABELS = ["model_name", "engine"]
 
@@ -33,6 +33,9 @@ class Metrics:
             labelnames=LABELS,
         )
         self.accepted = counter("accepted_tokens", "Accepted drafts.", "source")
+        self.chains = counter(
+            "chain_requests", "Requests that got a chain in place of a tree.", "cause"
+        )
         if is_timed:
             self.steps = counter("timed_steps", "Speculative steps that were timed.")
             self.seconds = counter("step_seconds", "Device time of those.", "part")
@@ -40,6 +43,8 @@ class Metrics:
             self.budget.labels(*labels).set(0)
             for source in ("draft", "lookup"):
                 self.accepted.labels(*labels, source).inc(0)
+            for cause in CHAIN_CAUSES:
+                self.chains.labels(*labels, cause).inc(0)
 
     def record(
         self, step: SchedulerStats | None, iteration: IterationStats | None, engine: int
@@ -56,6 +61,8 @@ class Metrics:
         self.accepted.labels(*labels, "draft").inc(
             stats.num_accepted_tokens - looked_up
         )
+        for cause in stats.chain_causes:
+            self.chains.labels(*labels, cause).inc()
         if stats.times:
             self.steps.labels(*labels).inc(stats.times.num_steps)
             for part, seconds in stats.times.seconds.items():

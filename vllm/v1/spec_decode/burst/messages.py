@@ -16,6 +16,9 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 # takes all below 2 ** -12.6, where a node is not worth a row on any card.
 NUM_BINS, BINS_PER_OCTAVE = 64, 5
 
+# A request gets a chain for one of these, on an engine that has trees.
+CUSTOM_PROCESSOR, GRAMMAR = CHAIN_CAUSES = "logits_processor", "grammar"
+
 Message = TypeVar("Message")
 
 
@@ -42,6 +45,7 @@ class StepReport(NamedTuple):
     slots: np.ndarray | None = None  # [requests] indices into `lookup_masks`
     # With `time_steps`, this has the steps whose times came in since the last report.
     times: StepTimes | None = None
+    has_custom_processor: np.ndarray | None = None  # [requests] None if none has
 
 
 @dataclass
@@ -60,6 +64,8 @@ class ReportedOutput(ModelRunnerOutput):
 class BurstSpecDecodingStats(SpecDecodingStats):
     # The accepted tokens that the lookup found, and the draft had not put first.
     num_lookup_tokens: int = 0
+    # This has a cause for each request that has newly got a chain in place of a tree.
+    chain_causes: list[str] = field(default_factory=list)
     times: StepTimes | None = None
 
 

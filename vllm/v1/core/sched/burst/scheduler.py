@@ -1,6 +1,7 @@
 """The scheduler's part of a step: it sets the budget, and reads the runner's report."""
 
 from typing import Any
+from weakref import WeakSet
 
 from vllm.config.burst.plan import get_plan, with_vllm_k
 from vllm.v1.core.sched.burst.collapse import CollapseWatch
@@ -9,7 +10,10 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 from vllm.v1.spec_decode.burst.messages import (
+    CUSTOM_PROCESSOR,
+    GRAMMAR,
     BudgetedOutput,
     BurstSpecDecodingStats,
     ReportedOutput,
@@ -29,6 +33,7 @@ class BurstScheduler(Scheduler):
         self.engine_plan = plan = get_plan(spec)
         self.collapse_watch = CollapseWatch(spec)
         self.unsent_times = StepTimes()
+        self.counted_chains = WeakSet[Request]()
         self.budget_controller: BudgetController | None = None
         if plan.has_auto_budget:
             backend = self.parallel_config.distributed_executor_backend
@@ -71,6 +76,7 @@ class BurstScheduler(Scheduler):
         if self.budget_controller:
             # Scheduled drafts are only room, so those that were verified are counted.
             output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req
+        chain_causes = self._new_chain_causes(step, output)
         results = super().update_from_output(step, output)
         if self.budget_controller:
             self.budget_controller.observe_step(step, output)
@@ -80,6 +86,7 @@ class BurstScheduler(Scheduler):
             stats = getattr(result.scheduler_stats, "spec_decoding_stats", None)
             if isinstance(stats, BurstSpecDecodingStats):
                 stats.num_lookup_tokens = sum((m >> 1).bit_count() for m in masks)
+                stats.chain_causes = chain_causes
                 if self.engine_plan.options.time_steps:
                     stats.times, self.unsent_times = self.unsent_times, StepTimes()
         return results
@@ -105,6 +112,25 @@ class BurstScheduler(Scheduler):
             num_accepted_tokens,
             num_verified_tokens,
         )
+
+    def _new_chain_causes(
+        self, step: SchedulerOutput, output: ReportedOutput
+    ) -> list[str]:
+        """Give the cause for each request whose first chain this step verified."""
+        custom, causes = output.report.has_custom_processor, list[str]()
+        may_have_chains = custom is not None or step.has_structured_output_requests
+        if not (output.report.has_trees and may_have_chains):
+            return causes
+        for index, req_id in enumerate(output.req_ids):
+            request = self.requests.get(req_id)
+            has_drafts = req_id in step.scheduled_spec_decode_tokens
+            if request is None or not has_drafts or request in self.counted_chains:
+                continue
+            is_custom = custom is not None and custom[index]
+            if is_custom or request.use_structured_output:
+                self.counted_chains.add(request)
+                causes.append(CUSTOM_PROCESSOR if is_custom else GRAMMAR)
+        return causes
 
     def _accepted_lookup_masks(
         self, step: SchedulerOutput, output: ReportedOutput

@@ -2,7 +2,8 @@
 
 A node's children are the draft's candidates for the next position, and the lookup's
 next token if the node lies on the lookup's path. A sampled request's candidates are
-ranked with the very noise that the target will draw with.
+ranked with the very noise that the target will draw with. Penalties count the node's
+own ancestors, as the verifier's do.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,11 @@ from vllm.v1.attention.backends.burst.tree import Trees
 from vllm.v1.spec_decode.burst import messages
 from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32
 from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import uniform
+from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.penalties import (
+    Penalties,
+    has_penalty,
+    penalize,
+)
 
 # A node has this many children: the draft's candidates, and last the lookup's.
 CHILDREN = tl.constexpr(16)
@@ -79,6 +85,21 @@ def _count_nodes(
 
 
 @triton.jit
+def _store_shape(
+    trees: Trees,
+    slot: tl.tensor,
+    node: tl.tensor,
+    parents: tl.tensor,
+    depths: tl.tensor,
+    ancestors: tl.tensor,
+    NODES: tl.constexpr,
+) -> None:
+    tl.store(trees.parents + slot * NODES + node, parents, node < NODES)
+    tl.store(trees.depths + slot * NODES + node, depths, node < NODES)
+    tl.store(trees.ancestors + slot * NODES + node, ancestors, node < NODES)
+
+
+@triton.jit
 def _children(
     candidates: Candidates,
     found_ptr: tl.tensor,
@@ -89,6 +110,11 @@ def _children(
     temperature: tl.tensor,
     seed: tl.tensor,
     position: tl.tensor,
+    penalties: Penalties,  # or None
+    slot: tl.tensor,
+    is_penalized: tl.tensor,
+    path_tokens: tl.tensor,  # of the node and the drafts above it, and -1 for others
+    VOCAB: tl.constexpr,
     LENGTH: tl.constexpr,
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
@@ -103,7 +129,12 @@ def _children(
     tokens = tl.load(candidates.tokens + at + child, exists, 0)
     if BY_PARENT:
         at = at * CHILDREN + place * COUNT
-    x = tl.load(candidates.scores + at + child, exists, -1e30)
+    x = tl.load(candidates.scores + at + child, exists, -1e30).to(tl.float32)
+    if penalties is not None:  # noqa: SIM102  (decided at compile time)
+        if is_penalized:
+            ids = tokens.to(tl.int32)
+            drafted = tl.sum((path_tokens[:, None] == ids[None, :]).to(tl.int32), 0)
+            x = penalize(penalties, slot, x, ids, exists & (ids >= 0), drafted, VOCAB)
     x = tl.clamp(tl.where(x == x, x, -1e30), -1e30, 1e30)
     if temperature > 0:
         u = murmur3_uniform32(seed, position + depth, tokens.to(tl.int32))
@@ -134,6 +165,8 @@ def _grow_trees_kernel(
     trees: Trees,
     out_ptr: tl.tensor,  # out [requests, NODES - 1]
     stats: PlanStats,
+    penalties: Penalties,  # or None
+    VOCAB: tl.constexpr,
     LENGTH: tl.constexpr,
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
@@ -151,6 +184,8 @@ def _grow_trees_kernel(
     if tl.load(requests.is_chain + slot):
         rates = tl.exp2(node * tl.log2(tl.full([], CHAIN_RATE, tl.float32)))
         _count_nodes(stats, slot, tl.where(node <= LENGTH, rates, 0.0), is_draft)
+        above = (tl.full([LANES], 2, tl.int64) << node.to(tl.int64)) - 1
+        _store_shape(trees, slot, node, tl.maximum(node - 1, 0), node, above, NODES)
         return
     temperature, seed = (
         tl.load(requests.temperature + slot),
@@ -170,6 +205,10 @@ def _grow_trees_kernel(
     )
     likelihoods, place = tl.zeros([LANES], tl.float32), tl.full([], 0, tl.int32)
     differing, lookup_mask = tl.full([], 0, tl.int64), tl.full([], 0, tl.int64)
+    node_tokens = tl.full([LANES], -1, tl.int32)
+    path_tokens, is_penalized = node_tokens, slot < 0
+    if penalties is not None:
+        is_penalized = has_penalty(penalties, slot)
     for newest in range(NODES - 1):
         tokens, probs, differs_from_draft = _children(
             candidates,
@@ -181,6 +220,11 @@ def _grow_trees_kernel(
             temperature,
             seed,
             position,
+            penalties,
+            slot,
+            is_penalized,
+            path_tokens,
+            VOCAB,
             LENGTH,
             COUNT,
             NODES,
@@ -214,9 +258,10 @@ def _grow_trees_kernel(
         )
         token = tl.sum(tl.where(edge == taken, edge_tokens, 0))
         tl.store(out_ptr + request * (NODES - 1) + newest, token)
-    tl.store(trees.parents + slot * NODES + node, parents, node < NODES)
-    tl.store(trees.depths + slot * NODES + node, depths, node < NODES)
-    tl.store(trees.ancestors + slot * NODES + node, ancestors, node < NODES)
+        node_tokens = tl.where(is_next, token, node_tokens)
+        on_path = is_next | ((line >> node.to(tl.int64) & 1) != 0)
+        path_tokens = tl.where(on_path, node_tokens, -1)
+    _store_shape(trees, slot, node, parents, depths, ancestors, NODES)
     _count_nodes(stats, slot, likelihoods, is_draft)
     tl.store(stats.lookup_masks + slot, lookup_mask)
 
@@ -229,6 +274,7 @@ def grow_trees_triton(
     trees: Trees,
     out: torch.Tensor,
     stats: PlanStats,
+    penalties: Penalties | None = None,
 ) -> None:
     nodes = trees.depths.shape[1]
     _grow_trees_kernel[(len(out),)](
@@ -239,6 +285,8 @@ def grow_trees_triton(
         trees,
         out,
         stats,
+        penalties,
+        penalties.output_counts.shape[1] if penalties else 0,
         *candidates.tokens.shape[1:],
         nodes,
         triton.next_power_of_2(nodes),
@@ -247,20 +295,19 @@ def grow_trees_triton(
     )
 
 
-def _probs(candidates: Candidates, requests: Requests, request: int) -> torch.Tensor:
-    """Give [depth, CHILDREN, alternatives]: their chances after each parent."""
-    slot, tokens = requests.slots[request], candidates.tokens[request]
-    x = candidates.scores[request].nan_to_num(-1e30).clamp(-1e30, 1e30)
-    x = x.view(len(tokens), -1, tokens.shape[1])
-    if (temperature := requests.temperature[slot]) > 0:
-        depths = torch.arange(len(x), device=x.device)[:, None]
-        u = uniform(
-            requests.seeds[slot], requests.lengths[slot] - 1 + depths, tokens, False
-        )
-        noise = -(-(1 - u).clamp(min=1e-7).log()).maximum(u).log()
-        x = x + NOISE_WEIGHT.value * temperature * noise[:, None]
-    probs = (SHARPNESS.value * (x - x.amax(2, keepdim=True))).softmax(2)
-    return probs.expand(-1, CHILDREN.value, -1)
+def _noise(tokens: torch.Tensor, requests: Requests, slot: int) -> torch.Tensor:
+    """Give what sampling adds to the logit of each of [depth, alternatives]."""
+    depths = torch.arange(len(tokens), device=tokens.device)[:, None]
+    u = uniform(
+        requests.seeds[slot], requests.lengths[slot] - 1 + depths, tokens, False
+    )
+    noise = -(-(1 - u).clamp(min=1e-7).log()).maximum(u).log()
+    return NOISE_WEIGHT.value * requests.temperature[slot] * noise
+
+
+def _chances(x: torch.Tensor, noise: torch.Tensor) -> list[float]:
+    x = x.nan_to_num(-1e30).clamp(-1e30, 1e30) + noise
+    return (SHARPNESS.value * (x - x.max())).softmax(0).tolist()
 
 
 def _count_nodes_reference(stats: PlanStats, slot: int, probs: list[float]) -> None:
@@ -278,6 +325,7 @@ def grow_trees_reference(
     trees: Trees,
     out: torch.Tensor,
     stats: PlanStats,
+    penalties: Penalties | None = None,
 ) -> None:
     for request, slot in enumerate(requests.slots.tolist()):
         if slot < 0 or not stats.num_sampled[request]:
@@ -287,9 +335,15 @@ def grow_trees_reference(
             _count_nodes_reference(
                 stats, slot, [CHAIN_RATE.value**n * (n <= length) for n in nodes]
             )
+            chain = torch.arange(len(nodes) + 1)
+            trees.parents[slot], trees.depths[slot] = (chain - 1).clamp(min=0), chain
+            trees.ancestors[slot] = (2 << chain) - 1
             continue
-        probs = _probs(candidates, requests, request).tolist()
-        tokens, match = candidates.tokens[request].tolist(), int(matches[request])
+        ids, scores = candidates.tokens[request], candidates.scores[request].float()
+        tokens, match = ids.tolist(), int(matches[request])
+        noise = _noise(ids, requests, slot)
+        is_penalized = penalties and penalties.settings[slot].tolist() != [1, 0, 0]
+        paths: list[list[int]] = [[]]
         # A child's probability, parent and token, and whether it follows the lookup.
         frontier: list[tuple[float, int, int, bool]] = []
         prob, following, depths, ancestors = 1.0, match > 0, [0], [1]
@@ -299,7 +353,12 @@ def grow_trees_reference(
             if depth < len(tokens):
                 # The lookup's token has the last row. The root has the first.
                 place = depth and (-1 if following else tokens[depth - 1].index(token))
-                children = dict(zip(tokens[depth], probs[depth][place], strict=True))
+                x = scores[depth, place] if scores.ndim == 3 else scores[depth]
+                if penalties and is_penalized:
+                    drafted = x.new_tensor([paths[-1].count(t) for t in tokens[depth]])
+                    x = penalties.apply(requests.slots[request], x, ids[depth], drafted)
+                chances = _chances(x, noise[depth])
+                children = dict(zip(tokens[depth], chances, strict=True))
             looked_up = int(found[request, depth]) if following else None
             first = max(children.values(), default=1.0)
             differing.append(children.get(looked_up, 0.0) < first)
@@ -316,6 +375,7 @@ def grow_trees_reference(
             out[request, newest], trees.parents[slot, newest + 1] = token, parent
             depths.append(depths[parent] + 1)
             ancestors.append(ancestors[parent] | 2 << newest)
+            paths.append([*paths[parent], token])
             likelihoods.append(prob)
             lookup_mask |= (following and differing[parent]) << (newest + 1)
         _count_nodes_reference(stats, slot, likelihoods)
@@ -333,7 +393,8 @@ def grow_trees(
     trees: Trees,
     out: torch.Tensor,
     stats: PlanStats,
+    penalties: Penalties | None = None,
 ) -> None:
     """Write `trees` and their tokens. A request that needs a chain keeps its `out`."""
     run = grow_trees_triton if out.is_cuda else grow_trees_reference
-    run(candidates, found, matches, requests, trees, out, stats)
+    run(candidates, found, matches, requests, trees, out, stats, penalties)

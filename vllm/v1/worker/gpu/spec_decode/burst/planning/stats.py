@@ -16,11 +16,18 @@ class DraftStats:
         # A tree's bits go by node until it is verified, and then by depth. Bit 0
         # then says that the accepted path began with another node than the first.
         self.lookup_masks = self.entries[NUM_BINS:]
+        # A custom logits processor takes a request's rows for one text, so the planner
+        # gives these slots a chain.
+        self.has_custom_processor = np.zeros(max_num_reqs, dtype=bool)
 
     def copy_into(self, report: StepReport, slots: np.ndarray) -> StepReport:
         """Start the copy to the host, and do not wait for it."""
         entries = self.entries.to("cpu", non_blocking=True, copy=True).numpy()
         histogram, masks = entries[:NUM_BINS], entries[NUM_BINS:]
+        custom = self.has_custom_processor[slots]
         return report._replace(
-            prob_histogram=histogram, lookup_masks=masks, slots=slots
+            prob_histogram=histogram,
+            lookup_masks=masks,
+            slots=slots,
+            has_custom_processor=custom if custom.any() else None,
         )

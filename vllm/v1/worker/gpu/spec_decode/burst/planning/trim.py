@@ -75,11 +75,11 @@ def trim_trees(
         return state, None
     drafts = split_evenly(limits, total)
     state = state._replace(num_tokens=int((others + drafts).sum()))
-    if np.count_nonzero(limits) > 1 and verifier.needs_only_tokens(
-        state.idx_mapping_np, step.has_structured_output_requests
+    num_logits = len(limits) + int(drafts.sum())
+    if np.count_nonzero(limits) > 1 and not verifier.needs_rows_on_host(
+        state.idx_mapping_np, num_logits
     ):
         return state, Allotment(limits, others, drafts)
-    # Logprobs and logits processors need each request's rows on the host.
     even = state._replace(
         num_scheduled_tokens=others + drafts, num_draft_tokens_np=drafts
     )

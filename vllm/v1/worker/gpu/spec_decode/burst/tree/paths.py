@@ -19,7 +19,7 @@ class Rows(NamedTuple):
 
 class Paths(NamedTuple):
     nodes: torch.Tensor  # [requests, nodes] by depth, of those that were accepted
-    lengths: torch.Tensor  # [requests] with the root. 0 for a request with a chain
+    lengths: torch.Tensor  # [requests] with the root. 0 for a request with no drafts
 
 
 class Emission(NamedTuple):
@@ -43,7 +43,6 @@ def may_have_trees(batch: InputBatch) -> bool:
 @triton.jit
 def _assign_positions_kernel(
     rows: Rows,
-    is_chain_ptr: tl.tensor,  # [slots]
     trees: Trees,
     NODES: tl.constexpr,
     LANES: tl.constexpr,
@@ -55,7 +54,6 @@ def _assign_positions_kernel(
         rows.logit_starts + request
     )
     is_tree = (count == scored) & (count > 1) & (count <= NODES) & (slot >= 0)
-    is_tree &= tl.load(is_chain_ptr + slot, is_tree, 1) == 0
     tl.store(trees.slots + request, tl.where(is_tree, slot, -1))
     moved = is_tree & (node > 0) & (node < count)
     depths = tl.load(trees.depths + slot * NODES + node, moved, 0)
@@ -83,12 +81,16 @@ def _find_accepted_paths_kernel(
     parents = tl.load(trees.parents + at, exists, 0)
     tokens = tl.load(rows.input_ids + start + node, exists, -1)
     wanted = tl.load(drawn_ptr + (first + parents) * drawn_stride)
-    is_wrong = exists & (node > 0) & (tokens != wanted)
+    is_wrong, root = tokens != wanted, tl.load(rows.positions + start)
+    if emission is not None:
+        # A step that starts inside the prefill has placeholders for drafts.
+        prefill_len = tl.load(emission.prefill_lens + tl.load(rows.slots + request))
+        is_wrong |= root < prefill_len
+    is_wrong &= exists & (node > 0)
     wrong = tl.sum(is_wrong.to(tl.int64) << node.to(tl.int64))
     accepted = exists & (tl.load(trees.ancestors + at, exists, 0) & wrong == 0)
     depths = tl.load(trees.depths + at, exists, 0)
     length = tl.max(tl.where(accepted, depths, 0)) + 1
-    root = tl.load(rows.positions + start)
     bits = tl.load(masks_ptr + slot, is_tree, 0) >> node.to(tl.int64) & 1
     masks = tl.sum(tl.where(accepted, bits << depths.to(tl.int64), 0))
     masks |= tl.sum((accepted & (depths == 1) & (node > 1)).to(tl.int64))
@@ -101,7 +103,6 @@ def _find_accepted_paths_kernel(
         tl.store(rows.input_ids + start + depths, tokens, accepted)
         tl.store(rows.input_ids + start + node, -1, exists & (node >= length))
     else:
-        prefill_len = tl.load(emission.prefill_lens + tl.load(rows.slots + request))
         emits = tl.load(emission.seq_lens + request) >= prefill_len
         length, out = tl.where(emits, length, 0), emission.tokens + request * NODES
         given = emits & (accepted | (node == 0))
@@ -116,9 +117,9 @@ def _sizes(trees: Trees) -> tuple[int, int]:
     return trees.depths.shape[1], triton.next_power_of_2(trees.depths.shape[1])
 
 
-def assign_positions_triton(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
+def assign_positions_triton(rows: Rows, trees: Trees) -> None:
     _assign_positions_kernel[(len(rows.slots),)](
-        rows, is_chain, trees, *_sizes(trees), num_warps=1
+        rows, trees, *_sizes(trees), num_warps=1
     )
 
 
@@ -143,14 +144,12 @@ def find_accepted_paths_triton(
     )
 
 
-def assign_positions_reference(
-    rows: Rows, is_chain: torch.Tensor, trees: Trees
-) -> None:
+def assign_positions_reference(rows: Rows, trees: Trees) -> None:
     for request, slot in enumerate(rows.slots.tolist()):
         start, end = rows.query_starts[request : request + 2].tolist()
         scored = int(rows.logit_starts[request + 1] - rows.logit_starts[request])
         fits = 1 < end - start == scored <= trees.depths.shape[1]
-        is_tree = fits and slot >= 0 and not is_chain[slot]
+        is_tree = fits and slot >= 0
         trees.slots[request] = slot if is_tree else -1
         if is_tree:
             rows.positions[start:end] = (
@@ -172,11 +171,15 @@ def find_accepted_paths_reference(
         tokens, wanted = rows.input_ids[start:end].tolist(), drawn[first:last].tolist()
         path, paths.lengths[request] = [0], 0
         if slot >= 0:
-            for node, parent in enumerate(trees.parents[slot, : end - start].tolist()):
+            root, parents = int(rows.positions[start]), trees.parents[slot].tolist()
+            has_placeholders = emission and root < emission.prefill_lens[slot]
+            for node, parent in enumerate(
+                parents[: 1 if has_placeholders else end - start]
+            ):
                 if node and parent == path[-1] and tokens[node] == wanted[parent]:
                     path.append(node)
             paths.nodes[request, : len(path)] = torch.tensor(path)
-            paths.lengths[request], root = len(path), int(rows.positions[start])
+            paths.lengths[request] = len(path)
             rows.positions[start:end] = torch.arange(root, root + end - start)
             bits = int(masks[slot])
             masks[slot] = sum((bits >> n & 1) << i for i, n in enumerate(path))
@@ -196,11 +199,10 @@ def find_accepted_paths_reference(
             emission.num_rejected[request] = len(given) and last - first - len(given)
 
 
-def assign_positions(rows: Rows, is_chain: torch.Tensor, trees: Trees) -> None:
+def assign_positions(rows: Rows, trees: Trees) -> None:
     """Mark the requests whose rows are a tree, and give those positions by depth."""
-    (assign_positions_triton if is_chain.is_cuda else assign_positions_reference)(
-        rows, is_chain, trees
-    )
+    run = assign_positions_triton if rows.slots.is_cuda else assign_positions_reference
+    run(rows, trees)
 
 
 def find_accepted_paths(
@@ -213,7 +215,7 @@ def find_accepted_paths(
 ) -> None:
     """Find each accepted path, and leave it as the request's drafts, ended by -1.
 
-    With an `emission`, that is filled instead, and the drafts of a chain are rejected.
+    With an `emission`, that is filled instead.
     """
     run = find_accepted_paths_triton if drawn.is_cuda else find_accepted_paths_reference
     run(rows, drawn, trees, paths, masks, emission)

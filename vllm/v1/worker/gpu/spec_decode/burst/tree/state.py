@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import (
     may_have_trees,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify import Verdict
+from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.penalties import Penalties
 
 
 def _rows(batch: InputBatch) -> Rows:
@@ -41,7 +42,9 @@ class TokenTrees:
         self.trees = Trees(
             (nodes - 1).clamp(min=0), nodes, (2 << nodes.long()) - 1, nodes[:, 0] - 1
         )
+        # The planner gives these requests a tree with no branches.
         self.is_chain = torch.ones(max_num_reqs, dtype=torch.bool, device=device)
+        self.penalties: Penalties | None = None  # The verifier sets this at start-up.
         # For each request, this counts its tree's nodes up to each bin of probability.
         self.counts = nodes.new_zeros(max_num_reqs, NUM_BINS)
         self.buffers = Paths(torch.zeros_like(nodes), nodes[:, 0].clone())
@@ -53,12 +56,12 @@ class TokenTrees:
         if batch is None:
             self.trees.slots.fill_(-1)
         elif may_have_trees(batch):
-            assign_positions(_rows(batch), self.is_chain, self.trees)
+            assign_positions(_rows(batch), self.trees)
 
     def accept(
         self, batch: InputBatch, drawn: torch.Tensor, prefill_lens: torch.Tensor
     ) -> Verdict:
-        """Give the step's result, if no request has a chain or needs its logits."""
+        """Follow the tokens `drawn` down each tree, and give the step's result."""
         tokens = drawn.new_empty(batch.num_reqs, self.buffers.nodes.shape[1])
         counts = [batch.seq_lens.new_empty(batch.num_reqs) for _ in range(2)]
         emission = Emission(batch.seq_lens, prefill_lens, tokens, *counts)

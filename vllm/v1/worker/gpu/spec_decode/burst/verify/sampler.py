@@ -1,6 +1,6 @@
 """Our verifier behind vLLM's rejection sampler interface."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import torch
@@ -24,6 +24,9 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify import (
     verify,
     warm_up,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.pipeline import (
+    TreeProcessors,
+)
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import (
     RejectionSampler,
@@ -37,7 +40,7 @@ MAX_REQS_PER_CALL = 64
 
 
 class BurstRejectionSampler(RejectionSampler):
-    """Verifies raw logits. Only requests with a processor take vLLM's fp32 copy."""
+    """Verifies raw logits. Only a logits processor makes it take an fp32 copy."""
 
     def __init__(
         self,
@@ -49,6 +52,9 @@ class BurstRejectionSampler(RejectionSampler):
     ):
         super().__init__(sampler, spec, device)
         self.trees, self.timer = trees, timer
+        self.max_processed_rows = get_max_chunk_logits(
+            sampler.sampling_states.vocab_size
+        )
         self.rule = VerifyConfig(
             num_drafts=self.num_speculative_steps,
             block=self.use_block_verification,
@@ -67,6 +73,7 @@ class BurstRejectionSampler(RejectionSampler):
                 device,
             )
         if trees:
+            self.processors = TreeProcessors(sampler, trees)
             self._prepare_draws(trees, spec.target_model_config.head_dtype)
 
     def __call__(
@@ -81,24 +88,14 @@ class BurstRejectionSampler(RejectionSampler):
         prefill_lens = sampler.req_states.prefill_len.gpu
         if self.trees:
             drawn = self._draw_after_each(logits, input_batch)
-            if self.needs_only_tokens(slots, input_batch.has_structured_output_reqs):
-                verdict = self.trees.accept(input_batch, drawn, prefill_lens)
-                return SamplerOutput(
-                    sampled_token_ids=verdict.tokens,
-                    logprobs_tensors=None,
-                    num_nans=None,
-                    num_sampled=verdict.num_sampled,
-                    num_rejected=verdict.num_rejected,
-                )
+            if not self._returns_processed_logits(slots):
+                return self._accept_paths(self.trees, logits, input_batch, drawn)
             input_batch = self.trees.as_chains(input_batch, logits, drawn)
 
-        logprobs_dims = sampler.get_logprobs_dims(slots)
         has_processor = sampler.may_mask_logits[slots]
         mixed = has_processor.any()
-        if (
-            sampler.return_sampling_mask
-            or (logprobs_dims and sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES)
-            or (mixed and not self._can_split(has_processor, logits.shape[1]))
+        if self._returns_processed_logits(slots) or (
+            mixed and not self._can_split(has_processor)
         ):
             return super().__call__(logits, input_batch, draft_logits)
 
@@ -126,7 +123,7 @@ class BurstRejectionSampler(RejectionSampler):
                 input_batch.cu_num_logits,
                 input_batch.cu_num_logits_np,
                 input_batch.expanded_idx_mapping,
-                logprobs_dims,
+                sampler.get_logprobs_dims(slots),
             ),
             num_nans=get_num_nans(logits) if sampler.compute_nans else None,
             num_sampled=verdict.num_sampled,
@@ -143,31 +140,58 @@ class BurstRejectionSampler(RejectionSampler):
         ints = torch.zeros(2, dtype=torch.int32, device=device)
         batch = Batch(ints, ints[:1].long(), ints, ints.long(), ints.long())
         logits = torch.zeros(1, states.vocab_size, dtype=dtype, device=device)
-        for index in range(3):
-            self._draw(logits, batch, BatchKinds(index == 0, index == 1, index == 2))
+        self.processors.warm_up(logits)
+        for source, index in product((logits, logits.float()), range(3)):
+            self._draw(source, batch, BatchKinds(index == 0, index == 1, index == 2))
 
-    def needs_only_tokens(self, slots: np.ndarray, has_grammar: bool) -> bool:
-        """Say whether all requests have trees, and want nothing but their tokens."""
+    def needs_rows_on_host(self, slots: np.ndarray, num_rows: int) -> bool:
+        """Say whether the host must know how many of the rows each request has."""
+        return self._returns_processed_logits(slots) or (
+            self._is_processed_in_parts(slots, num_rows)
+        )
+
+    def _returns_processed_logits(self, slots: np.ndarray) -> bool:
+        """Say whether the output needs logits after temperature and filters."""
         sampler = self.sampler
-        return not (
-            has_grammar
-            or sampler.return_sampling_mask
-            or sampler.compute_nans
-            or sampler.may_mask_logits[slots].any()
-            or sampler.get_logprobs_dims(slots)
+        return sampler.return_sampling_mask or (
+            sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES
+            and sampler.get_logprobs_dims(slots) is not None
+        )
+
+    def _is_processed_in_parts(self, slots: np.ndarray, num_rows: int) -> bool:
+        """Say whether one fp32 copy of the rows would exceed vLLM's limit for it."""
+        return num_rows > self.max_processed_rows and bool(
+            self.sampler.may_mask_logits[slots].any()
         )
 
     def _draw_after_each(self, logits: torch.Tensor, batch: InputBatch) -> torch.Tensor:
-        """Draw from each row the token that plain decoding would, with no processor."""
-        states = self.sampler.sampling_states
+        """Draw from each row the token that plain decoding would, after its node."""
+        if not self._is_processed_in_parts(batch.idx_mapping_np, len(logits)):
+            return self._draw_part(logits, batch, slice(None), slice(None))
+        starts = batch.cu_num_logits_np
+        step = max(self.max_processed_rows // int(np.diff(starts).max()), 1)
+        bounds = pairwise([*range(0, batch.num_reqs, step), batch.num_reqs])
+        parts = [(slice(a, b), slice(starts[a], starts[b])) for a, b in bounds]
+        return torch.cat([self._draw_part(logits, batch, *part) for part in parts])
+
+    def _draw_part(
+        self, logits: torch.Tensor, batch: InputBatch, requests: slice, rows: slice
+    ) -> torch.Tensor:
+        slots = batch.idx_mapping_np[requests]
+        if self.sampler.may_mask_logits[slots].any():
+            logits = self.processors.apply(logits, batch, requests, rows)
+        else:
+            logits = logits[rows]
         alone = Batch(
             self.one_row_each[: len(logits) + 1],
-            batch.expanded_idx_mapping,
+            batch.expanded_idx_mapping[rows],
             batch.input_ids,
             batch.positions,
-            batch.logits_indices,
+            batch.logits_indices[rows],
         )
-        kinds = BatchKinds.of(states, batch.idx_mapping_np, logits.shape[1], False)
+        kinds = BatchKinds.of(
+            self.sampler.sampling_states, slots, logits.shape[1], False
+        )
         return self._draw(logits, alone, kinds)
 
     def _draw(
@@ -177,13 +201,47 @@ class BurstRejectionSampler(RejectionSampler):
         rule = VerifyConfig(1, fp64=self.rule.fp64)
         return verify(logits, rows, settings, None, rule, kinds).tokens[:, 0]
 
-    def _can_split(self, has_processor: np.ndarray, vocab_size: int) -> bool:
+    def _accept_paths(
+        self,
+        trees: TokenTrees,
+        logits: torch.Tensor,
+        batch: InputBatch,
+        drawn: torch.Tensor,
+    ) -> SamplerOutput:
+        sampler, logprobs = self.sampler, None
+        num_nans = get_num_nans(logits) if sampler.compute_nans else None
+        verdict = trees.accept(batch, drawn, sampler.req_states.prefill_len.gpu)
+        if logprobs_dims := sampler.get_logprobs_dims(batch.idx_mapping_np):
+            trees.compact_rows(logits, batch.cu_num_logits)
+            logprobs = self._get_logprobs_tensors(
+                verdict.tokens,
+                verdict.num_sampled,
+                logits,
+                batch.cu_num_logits,
+                batch.cu_num_logits_np,
+                batch.expanded_idx_mapping,
+                logprobs_dims,
+            )
+        # Where requests share a budget, only the device knows where each one's begin.
+        logprobs = logprobs and logprobs._replace(
+            cu_num_generated_tokens=None,
+            cu_num_generated_tokens_tensor=batch.cu_num_logits,
+        )
+        return SamplerOutput(
+            sampled_token_ids=verdict.tokens,
+            logprobs_tensors=logprobs,
+            num_nans=num_nans,
+            num_sampled=verdict.num_sampled,
+            num_rejected=verdict.num_rejected,
+        )
+
+    def _can_split(self, has_processor: np.ndarray) -> bool:
         """Say whether the requests with processors can form one smaller batch."""
         # Under adaptive verification the host does not know the rows of a request.
         if self.enable_adaptive_verification or has_processor.all():
             return False
         max_rows = has_processor.sum() * (self.rule.num_drafts + 1)
-        return bool(max_rows <= get_max_chunk_logits(vocab_size))
+        return bool(max_rows <= self.max_processed_rows)
 
     def _run(
         self,

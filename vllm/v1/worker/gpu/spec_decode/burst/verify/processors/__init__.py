@@ -1,0 +1,1 @@
+"""Applies logits processors to a tree, where a node's history is its ancestors."""
