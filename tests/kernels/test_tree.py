@@ -106,6 +106,14 @@ def test_a_penalty_counts_the_text_and_a_nodes_own_ancestors(run):
 
 
 @pytest.mark.parametrize("run", PLANNERS)
+def test_candidates_that_are_all_masked_have_no_chance(run):
+    candidates, _, matches, *_ = inputs = plan_inputs(0, 2, 4, 9)
+    candidates.scores[:, 1] = -torch.inf
+    run(*inputs[:2], 0 * matches, *inputs[3:], stats := empty_stats())
+    assert stats.counts[2, -2] == 4
+
+
+@pytest.mark.parametrize("run", PLANNERS)
 def test_a_long_match_runs_past_the_draft_even_if_that_is_nan(run):
     candidates, found, matches, *_ = inputs = plan_inputs(0, 2, 15, 17)
     candidates.scores.fill_(torch.nan)

@@ -140,7 +140,7 @@ def _children(
         u = murmur3_uniform32(seed, position + depth, tokens.to(tl.int32))
         noise = -tl.log(tl.maximum(-tl.log(tl.maximum(1 - u, 1e-7)), u))
         x += noise * temperature * NOISE_WEIGHT
-    weights = tl.where(exists, tl.exp((x - tl.max(x)) * SHARPNESS), 0.0)
+    weights = tl.where(exists & (x > -1e30), tl.exp((x - tl.max(x)) * SHARPNESS), 0.0)
     probs = weights / tl.maximum(tl.sum(weights), 1.0)
 
     goes_on = (match > 0) & (depth < NODES - 1)
@@ -307,7 +307,7 @@ def _noise(tokens: torch.Tensor, requests: Requests, slot: int) -> torch.Tensor:
 
 def _chances(x: torch.Tensor, noise: torch.Tensor) -> list[float]:
     x = x.nan_to_num(-1e30).clamp(-1e30, 1e30) + noise
-    return (SHARPNESS.value * (x - x.max())).softmax(0).tolist()
+    return ((SHARPNESS.value * (x - x.max())).softmax(0) * (x > -1e30)).tolist()
 
 
 def _count_nodes_reference(stats: PlanStats, slot: int, probs: list[float]) -> None:
@@ -360,7 +360,7 @@ def grow_trees_reference(
                 chances = _chances(x, noise[depth])
                 children = dict(zip(tokens[depth], chances, strict=True))
             looked_up = int(found[request, depth]) if following else None
-            first = max(children.values(), default=1.0)
+            first = max(children.values(), default=0.0) or 1.0
             differing.append(children.get(looked_up, 0.0) < first)
             if looked_up is not None:
                 trust = 1 - 1 / (1 + ((match + depth) / EVEN_MATCH.value) ** 1.5)
