@@ -1,7 +1,5 @@
 """Requests with logits processors keep their trees, and get plain decoding's output."""
 
-from collections import Counter
-
 import pytest
 from prometheus_client import REGISTRY
 
@@ -84,14 +82,8 @@ def assert_same_logprobs(outputs, expected):
 
 
 def count_chains():
-    return Counter(
-        {
-            sample.labels["cause"]: sample.value
-            for metric in REGISTRY.collect()
-            for sample in metric.samples
-            if sample.name == "vllm:burst_chain_requests_total"
-        }
-    )
+    samples = (sample for metric in REGISTRY.collect() for sample in metric.samples)
+    return sum(s.value for s in samples if s.name == "vllm:burst_chain_requests_total")
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +144,7 @@ def test_every_feature_in_one_batch(llm, references, steps):
     assert tokens_of(outputs) == tokens_of(references[0])
     assert_same_logprobs(outputs, references[0])
     assert_trees_were_accepted(outputs, steps)
-    assert count_chains() - before == {"logits_processor": 1}
+    assert count_chains() - before == 1
 
     # Beside a custom processor, the others' rows still go to the likeliest nodes.
     custom = outputs["custom"].request_id

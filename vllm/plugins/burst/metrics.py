@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from vllm.config.burst.plan import find_plan
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import IterationStats, MultiModalCacheStats, SchedulerStats
-from vllm.v1.spec_decode.burst.messages import CHAIN_CAUSES, BurstSpecDecodingStats
+from vllm.v1.spec_decode.burst.messages import BurstSpecDecodingStats
 
 LABELS = ["model_name", "engine"]
 
@@ -34,7 +34,7 @@ class Metrics:
         )
         self.accepted = counter("accepted_tokens", "Accepted drafts.", "source")
         self.chains = counter(
-            "chain_requests", "Requests that got a chain in place of a tree.", "cause"
+            "chain_requests", "Requests whose custom logits processor needs a chain."
         )
         if is_timed:
             self.steps = counter("timed_steps", "Speculative steps that were timed.")
@@ -43,8 +43,7 @@ class Metrics:
             self.budget.labels(*labels).set(0)
             for source in ("draft", "lookup"):
                 self.accepted.labels(*labels, source).inc(0)
-            for cause in CHAIN_CAUSES:
-                self.chains.labels(*labels, cause).inc(0)
+            self.chains.labels(*labels).inc(0)
 
     def record(
         self, step: SchedulerStats | None, iteration: IterationStats | None, engine: int
@@ -61,8 +60,7 @@ class Metrics:
         self.accepted.labels(*labels, "draft").inc(
             stats.num_accepted_tokens - looked_up
         )
-        for cause in stats.chain_causes:
-            self.chains.labels(*labels, cause).inc()
+        self.chains.labels(*labels).inc(stats.num_chain_requests)
         if stats.times:
             self.steps.labels(*labels).inc(stats.times.num_steps)
             for part, seconds in stats.times.seconds.items():

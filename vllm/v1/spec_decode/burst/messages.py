@@ -16,8 +16,9 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 # takes all below 2 ** -12.6, where a node is not worth a row on any card.
 NUM_BINS, BINS_PER_OCTAVE = 64, 5
 
-# A request gets a chain for one of these, on an engine that has trees.
-CUSTOM_PROCESSOR, GRAMMAR = CHAIN_CAUSES = "logits_processor", "grammar"
+# A draft goes to the scheduler's grammars as one integer. The bits from this one up
+# count the nodes between it and its parent, so a chain's drafts are just its tokens.
+SKIP_SHIFT = 32
 
 Message = TypeVar("Message")
 
@@ -64,8 +65,8 @@ class ReportedOutput(ModelRunnerOutput):
 class BurstSpecDecodingStats(SpecDecodingStats):
     # The accepted tokens that the lookup found, and the draft had not put first.
     num_lookup_tokens: int = 0
-    # This has a cause for each request that has newly got a chain in place of a tree.
-    chain_causes: list[str] = field(default_factory=list)
+    # The requests that have newly got a chain in place of a tree.
+    num_chain_requests: int = 0
     times: StepTimes | None = None
 
 

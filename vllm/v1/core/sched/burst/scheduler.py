@@ -1,19 +1,20 @@
 """The scheduler's part of a step: it sets the budget, and reads the runner's report."""
 
+from itertools import compress
 from typing import Any
 from weakref import WeakSet
 
-from vllm.config.burst.plan import get_plan, with_vllm_k
+from vllm.config.burst.plan import get_plan
 from vllm.v1.core.sched.burst.collapse import CollapseWatch
 from vllm.v1.core.sched.burst.controller import BudgetController
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.burst.grammars import NodeMasks
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.spec_decode.burst.messages import (
-    CUSTOM_PROCESSOR,
-    GRAMMAR,
+    SKIP_SHIFT,
     BudgetedOutput,
     BurstSpecDecodingStats,
     ReportedOutput,
@@ -39,24 +40,59 @@ class BurstScheduler(Scheduler):
             backend = self.parallel_config.distributed_executor_backend
             runs_on_every_rank = backend == "external_launcher"
             self.budget_controller = BudgetController(plan, runs_on_every_rank)
-            # vLLM fills a mask over the vocabulary for each of K drafts, so a request
-            # with a grammar gets no more than the draft's depth.
-            grammars = self.structured_output_manager
-            grammars.vllm_config = with_vllm_k(grammars.vllm_config, plan.depth)
+        self.node_masks: NodeMasks | None = None
+        if plan.has_auto_budget or not plan.causes.get("token_trees"):
+            vocab_size = self.vllm_config.model_config.get_vocab_size()
+            self.node_masks = NodeMasks(self.structured_output_manager, vocab_size)
+        # Each scheduled node costs the host a mask, verified or not. So a request with
+        # a grammar gets no more room than an even share of the last step's rows.
+        self.max_grammar_drafts = plan.depth
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        controller, depth = self.budget_controller, self.engine_plan.depth
+        controller, limit = self.budget_controller, self.max_grammar_drafts
         # The manager has no backend until the first request with a grammar.
         if controller and self.structured_output_manager.backends:
             for request in self.running:
                 if request.use_structured_output:
-                    request.spec_token_ids = request.spec_token_ids[:depth]
+                    request.spec_token_ids = request.spec_token_ids[:limit]
         step = super().schedule(throttle_prefills)
         has_trees = controller and controller.budget.sizes.has_trees
         if controller and has_trees and step.scheduled_spec_decode_tokens:
             rows = controller.num_decode_rows(step)
+            share = (rows - 1) // len(step.scheduled_spec_decode_tokens)
+            self.max_grammar_drafts = max(share, self.engine_plan.depth)
             return extend(step, BudgetedOutput, num_decode_rows=rows)
         return step
+
+    def get_grammar_bitmask(
+        self, scheduler_output: SchedulerOutput
+    ) -> GrammarOutput | None:
+        step = scheduler_output
+        if not (self.node_masks and step.has_structured_output_requests):
+            return super().get_grammar_bitmask(step)
+        trees = [
+            (request, step.scheduled_spec_decode_tokens.get(request.request_id, []))
+            for request in map(self.requests.get, step.num_scheduled_tokens)
+            if request
+            and request.use_structured_output
+            and not request.is_prefill_chunk
+        ]
+        return self.node_masks.fill(trees) if trees else None
+
+    def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
+        """vLLM cuts a chain where its grammar refuses it. A tree must stay whole."""
+        chains = DraftTokenIds([], [])
+        pairs = zip(
+            draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True
+        )
+        for req_id, drafts in pairs:
+            request = self.requests.get(req_id)
+            if max(drafts, default=0) >> SKIP_SHIFT <= 0:
+                chains.req_ids.append(req_id)
+                chains.draft_token_ids.append(drafts)
+            elif request and not request.is_finished():
+                request.spec_token_ids = [] if request.is_prefill_chunk else drafts
+        super().update_draft_token_ids(chains)
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         """`AsyncScheduler` makes room here for the drafts that this step will make."""
@@ -76,7 +112,7 @@ class BurstScheduler(Scheduler):
         if self.budget_controller:
             # Scheduled drafts are only room, so those that were verified are counted.
             output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req
-        chain_causes = self._new_chain_causes(step, output)
+        num_chains = self._count_new_chains(step, output)
         results = super().update_from_output(step, output)
         if self.budget_controller:
             self.budget_controller.observe_step(step, output)
@@ -86,7 +122,7 @@ class BurstScheduler(Scheduler):
             stats = getattr(result.scheduler_stats, "spec_decoding_stats", None)
             if isinstance(stats, BurstSpecDecodingStats):
                 stats.num_lookup_tokens = sum((m >> 1).bit_count() for m in masks)
-                stats.chain_causes = chain_causes
+                stats.num_chain_requests = num_chains
                 if self.engine_plan.options.time_steps:
                     stats.times, self.unsent_times = self.unsent_times, StepTimes()
         return results
@@ -113,24 +149,16 @@ class BurstScheduler(Scheduler):
             num_verified_tokens,
         )
 
-    def _new_chain_causes(
-        self, step: SchedulerOutput, output: ReportedOutput
-    ) -> list[str]:
-        """Give the cause for each request whose first chain this step verified."""
-        custom, causes = output.report.has_custom_processor, list[str]()
-        may_have_chains = custom is not None or step.has_structured_output_requests
-        if not (output.report.has_trees and may_have_chains):
-            return causes
-        for index, req_id in enumerate(output.req_ids):
-            request = self.requests.get(req_id)
-            has_drafts = req_id in step.scheduled_spec_decode_tokens
-            if request is None or not has_drafts or request in self.counted_chains:
-                continue
-            is_custom = custom is not None and custom[index]
-            if is_custom or request.use_structured_output:
-                self.counted_chains.add(request)
-                causes.append(CUSTOM_PROCESSOR if is_custom else GRAMMAR)
-        return causes
+    def _count_new_chains(self, step: SchedulerOutput, output: ReportedOutput) -> int:
+        """Count the requests with a custom processor whose first drafts these were."""
+        if (custom := output.report.has_custom_processor) is None:
+            return 0
+        req_ids = set(compress(output.req_ids, custom)) & self.requests.keys()
+        req_ids &= step.scheduled_spec_decode_tokens.keys()
+        requests = [self.requests[req_id] for req_id in req_ids]
+        count = sum(request not in self.counted_chains for request in requests)
+        self.counted_chains.update(requests)
+        return count
 
     def _accepted_lookup_masks(
         self, step: SchedulerOutput, output: ReportedOutput

@@ -32,7 +32,10 @@ from vllm.v1.worker.gpu.spec_decode.burst.tree.support import (
     build_tree_layers,
     why_no_trees,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.verify.grammars import ChainGrammarWorker
+from vllm.v1.worker.gpu.spec_decode.burst.verify.grammars import (
+    NodeMaskWorker,
+    TreeDraftsHandler,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.verify.sampler import BurstRejectionSampler
 
 logger = init_logger(__name__)
@@ -85,10 +88,11 @@ class BurstModelRunner(GPUModelRunner):
         self.rejection_sampler = self.verifier = BurstRejectionSampler(
             self.sampler, spec, self.device, self.trees, self.timer
         )
-        if plan.has_auto_budget:
-            self.structured_outputs_worker = ChainGrammarWorker(
-                self.vocab_size, mask_stride=plan.depth + 1
-            )
+        self.structured_outputs_worker = NodeMaskWorker(
+            self.vocab_size, mask_stride=self.decode_query_len
+        )
+        if self.trees:
+            self.draft_tokens_handler = TreeDraftsHandler(self.trees.trees.parents)
         if get_tp_group().is_first_rank:
             self._log_plan(speculator, why_chains)
 

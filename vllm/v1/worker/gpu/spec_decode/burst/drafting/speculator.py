@@ -89,8 +89,8 @@ class BurstSpeculator(DraftModelSpeculator):
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
-        params, self.has_new_requests = new_req_data.sampling_params, True
-        self.planner.add_request(req_index, bool(params and params.structured_outputs))
+        self.has_new_requests = True
+        self.planner.add_request(req_index)
 
     def prepare_propose(
         self,

@@ -1,6 +1,5 @@
 """Decides what the target verifies, from the candidates that its sources offer."""
 
-import numpy as np
 import torch
 
 from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
@@ -46,20 +45,18 @@ class DraftPlanner:
         self.bigram = BigramSource(self.continuation.result.tokens)
         # With neither lookup nor spare drafts nor trees, the draft's chain stands.
         self.is_needed = bool(has_lookup or trees or max_drafts > depth)
-        self.has_grammar = np.zeros(size, dtype=bool)
         # The sampler's own tensors move between steps, so a graph reads these copies.
         self.temperature = torch.zeros(size, dtype=torch.float32, device=device)
         self.seeds = torch.zeros(size, dtype=torch.int64, device=device)
 
-    def add_request(self, slot: int, has_grammar: bool) -> None:
-        self.has_grammar[slot] = has_grammar
+    def add_request(self, slot: int) -> None:
         for source in self.drafter, self.bigram, self.continuation:
             source.add_request(slot)
 
     def refresh_requests(self, sampler: Sampler) -> None:
         if self.trees:
-            # Grammars and logits processors take the drafts for one text.
-            is_chain = self.has_grammar | sampler.may_mask_logits
+            # A custom logits processor takes the drafts for one text.
+            is_chain = self.trees.stats.has_custom_processor.copy()
             self.trees.is_chain.copy_(async_tensor_h2d(is_chain, self.tokens.device))
             self.temperature.copy_(sampler.sampling_states.temperature.gpu)
             self.seeds.copy_(sampler.sampling_states.seeds.gpu)
@@ -103,4 +100,5 @@ class DraftPlanner:
                 trees.trees,
                 self.tokens[: len(drafts)],
                 PlanStats(num_sampled, trees.counts, histogram, masks),
+                trees.penalties,
             )

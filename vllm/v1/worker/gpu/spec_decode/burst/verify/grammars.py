@@ -1,13 +1,38 @@
-"""Applies grammar masks for chains of the draft's depth, where vLLM's K is higher."""
+"""Sends trees to the scheduler, which has the grammars, and applies their masks."""
+
+from itertools import groupby
 
 import numpy as np
 import torch
 
+from vllm.triton_utils import triton
+from vllm.v1.spec_decode.burst.messages import SKIP_SHIFT
+from vllm.v1.worker.gpu import structured_outputs
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 
 
-class ChainGrammarWorker(StructuredOutputsWorker):
+class TreeDraftsHandler(DraftTokensHandler):
+    """Adds each node's parent to its token, as `SKIP_SHIFT` describes."""
+
+    def __init__(self, parents: torch.Tensor):
+        super().__init__(parents.device)
+        self.parents = parents[:, 1:]
+        self.previous = torch.arange(self.parents.shape[1], device=parents.device)
+
+    def set_draft_tokens(
+        self, input_batch: InputBatch, draft_tokens: torch.Tensor
+    ) -> None:
+        if input_batch.has_structured_output_reqs:
+            skipped = self.previous - self.parents[input_batch.idx_mapping]
+            above = skipped[:, : draft_tokens.shape[1]] << SKIP_SHIFT
+            draft_tokens = draft_tokens | above  # A draft of -1 stays as it is.
+        super().set_draft_tokens(input_batch, draft_tokens)
+
+
+class NodeMaskWorker(structured_outputs.StructuredOutputsWorker):
+    """Takes a mask for each scheduled node, where vLLM takes K + 1 for each request."""
+
     def apply_grammar_bitmask(
         self,
         logits: torch.Tensor,
@@ -15,6 +40,29 @@ class ChainGrammarWorker(StructuredOutputsWorker):
         grammar_req_ids: list[str],
         grammar_bitmask: np.ndarray,
     ) -> None:
-        """The scheduler sends masks of this stride, but vLLM's warm-up sends K + 1."""
-        masks = grammar_bitmask[: len(grammar_req_ids) * self.mask_stride]
-        super().apply_grammar_bitmask(logits, input_batch, grammar_req_ids, masks)
+        if len(grammar_req_ids) != len(grammar_bitmask):  # vLLM has filled these.
+            arguments = logits, input_batch, grammar_req_ids, grammar_bitmask
+            return super().apply_grammar_bitmask(*arguments)
+        indices = {req_id: index for index, req_id in enumerate(input_batch.req_ids)}
+        places = [
+            indices[req_id] * self.mask_stride + node
+            for req_id, nodes in groupby(grammar_req_ids)
+            for node, _ in enumerate(nodes)
+        ]
+        masks, width = (
+            self.grammar_bitmask.copy_to_uva(grammar_bitmask),
+            logits.shape[1],
+        )
+        # The kernel skips the nodes that the budget has cut.
+        structured_outputs._apply_grammar_bitmask_kernel[
+            lambda meta: (len(places), triton.cdiv(width, meta["BLOCK_SIZE"]))
+        ](
+            logits,
+            logits.stride(0),
+            self.logits_indices.copy_to_uva(places),
+            input_batch.cu_num_logits,
+            masks,
+            masks.stride(0),
+            width,
+            MASK_STRIDE=self.mask_stride,
+        )
