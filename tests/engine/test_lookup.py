@@ -55,15 +55,14 @@ def test_past_the_drafts_depth_under_preemption(target, tmp_path):
 
 
 @pytest.mark.skipif(ON_GPU, reason="these layers have no fp32 on a GPU")
-def test_behind_mtp_on_a_hybrid(tmp_path, caplog):
+def test_behind_mtp_on_a_hybrid(tmp_path):
     family, prompts = QwenMoe(tmp_path), tiny.prompts(9)
     live = our_mtp(family)
-    spec = mtp(speculator_options=LOOKUP | {"token_trees": True, "verify_budget": None})
+    spec = mtp(speculator_options=LOOKUP | {"verify_budget": 6})
     with engine(family.folder, spec, live, skip_tokenizer_init=True) as llm:
         params = greedy(32, allowed_token_ids=[3], logprobs=1)
         [output] = generate(llm, prompts, params)
-        assert read_acceptance(llm).by_position[2] > 0.2
-    assert "token_trees: off, since the draft is inside the target" in caplog.text
+        assert read_acceptance(llm).by_position[5] > 0.2
     # The reply is forced, so its logprobs are what shows a wrong recurrent state.
     logits = family.oracle.target(torch.tensor([prompts[0] + [3] * 31])).logits[0]
     expected = logits[-32:].log_softmax(1)[:, 3].tolist()

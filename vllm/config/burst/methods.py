@@ -52,6 +52,10 @@ class BurstConfig(SpeculatorConfig):
     def choose_depth(self) -> int:
         return self.num_speculative_tokens
 
+    def why_own_depth(self) -> str | None:
+        """Say why a request can have no trees, and no more drafts than the depth."""
+        return None
+
     @property
     def speculator_class(self) -> str | None:  # type: ignore[override]
         if find_plan(self.spec_config):
@@ -149,6 +153,10 @@ class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ign
             return "embedded_dspark.EmbeddedDSparkSpeculator"
         return BurstDFlash2Config.own_speculator
 
+    def why_own_depth(self) -> str | None:
+        is_inside = self.describe(self.spec_config) is None
+        return "the DSpark draft is inside the target" if is_inside else None
+
     @classmethod
     def describe(cls, spec: "SpeculativeConfig") -> DraftDescription | None:
         architecture = spec.draft_model_config.architecture
@@ -159,13 +167,27 @@ class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ign
         return None
 
 
-class BurstMTPConfig(BurstConfig, MTPSpeculatorConfig):  # type: ignore[misc]
+class BurstFeatureConfig(BurstConfig):
+    """For the drafts that a `FeatureSpeculator` runs."""
+
+    @property
+    def num_lookahead_tokens(self) -> int:
+        plan = find_plan(self.spec_config)
+        return plan.depth if plan else super().num_lookahead_tokens
+
+
+class BurstMTPConfig(BurstFeatureConfig, MTPSpeculatorConfig):  # type: ignore[misc]
     label = "MTP"
     own_speculator = "mtp.BurstMTPSpeculator"
 
     @classmethod
     def specialize(cls, spec: "SpeculativeConfig") -> type[SpeculatorConfig]:
         return BurstMultiModuleMTPConfig if spec.use_multi_module_mtp() else cls
+
+    def why_own_depth(self) -> str | None:
+        """vLLM decides by its K how many of several layers draft."""
+        has_several = self.spec_config.num_mtp_modules() > 1
+        return "the target has several MTP layers" if has_several else None
 
 
 class BurstMultiModuleMTPConfig(BurstMTPConfig, MultiModuleMTPSpeculatorConfig):  # type: ignore[misc]

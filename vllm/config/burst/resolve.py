@@ -111,12 +111,11 @@ def _why_draft_chains(spec: SpeculativeConfig) -> str | None:
     return _first(causes)
 
 
-def _why_chains(config: VllmConfig, has_block_draft: bool, depth: int) -> str | None:
+def _why_chains(config: VllmConfig, depth: int) -> str | None:
     """The runner adds the causes that show only once the target is loaded."""
     target, parallel = config.model_config, config.parallel_config
     kind = target.hf_text_config.model_type
     causes = {
-        "the draft is inside the target": not has_block_draft,
         f"num_speculative_tokens is above {MAX_DRAFTS}": depth > MAX_DRAFTS,
         f"the recurrent layers of {kind} take only chains": (
             (target.is_hybrid or target.is_attention_free) and kind not in TREE_HYBRIDS
@@ -158,17 +157,16 @@ def _why_not_auto(
 
 
 def _why_not_fixed(
-    spec: SpeculativeConfig, spare: int, has_block_draft: bool, can_fill: bool
+    spec: SpeculativeConfig, spare: int, why_own_depth: str | None, can_fill: bool
 ) -> str | None:
     """`spare` is by how much the budget exceeds the draft's depth."""
     causes = {
         "it is below num_speculative_tokens": spare < 0,
-        "the draft is inside the target": spare and not has_block_draft,
         "neither context_lookup nor token_trees is on": spare and not can_fill,
         "verification is synthetic": spec.rejection_sample_method == "synthetic",
         "enable_adaptive_verification is on": spec.enable_adaptive_verification,
     }
-    return _first(causes)
+    return (why_own_depth if spare > 0 else None) or _first(causes)
 
 
 def _room_for_drafts(config: VllmConfig, max_num_tokens: int) -> tuple[int, str]:
@@ -206,7 +204,7 @@ def _make_plan(
 ) -> EnginePlan:
     method, given = spec.speculator_config, spec.speculator_options or {}
     assert isinstance(method, BurstConfig)
-    depth, has_block_draft = method.choose_depth(), method.describe(spec) is not None
+    depth, why_own_depth = method.choose_depth(), method.why_own_depth()
     budget, scheduler = asked.verify_budget, config.scheduler_config
 
     # What the user left out is on where it can work, and is known to gain.
@@ -225,7 +223,8 @@ def _make_plan(
     causes["token_trees"] = (
         causes.get("token_trees")
         or _why_draft_chains(spec)
-        or _why_chains(config, has_block_draft, depth)
+        or why_own_depth
+        or _why_chains(config, depth)
     )
     has_trees = not causes["token_trees"]
 
@@ -234,7 +233,7 @@ def _make_plan(
         obstacle = by_default or _why_not_auto(config, spec, depth)
         wanted = MAX_DRAFTS if has_trees else depth
     elif budget is not None:
-        obstacle = _why_not_fixed(spec, budget - depth, has_block_draft, can_fill)
+        obstacle = _why_not_fixed(spec, budget - depth, why_own_depth, can_fill)
         wanted = budget
     if obstacle and "verify_budget" in given:
         raise ValueError(f"verify_budget cannot be {budget!r}, since {obstacle}.")

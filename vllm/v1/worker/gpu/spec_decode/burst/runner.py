@@ -23,6 +23,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.burst import graphs
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.chain_attention import ChainAttention
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import BurstSpeculator
 from vllm.v1.worker.gpu.spec_decode.burst.planning.trim import Allotment, trim_trees
 from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
@@ -69,11 +70,15 @@ class BurstModelRunner(GPUModelRunner):
         plan, spec, speculator = self.plan, self.spec, self.speculator
         why_chains = plan.causes.get("token_trees")
         if speculator and not why_chains:
-            why_chains = why_no_trees(self.vllm_config, self.model, self.device)
+            why_chains = why_no_trees(
+                self.vllm_config, self.model, self.device
+            ) or ChainAttention.why_not_all(
+                speculator.target_sized_layers.values(), self.device
+            )
         if plan.has_auto_budget and speculator:
             self.step_sizes = StepSizes.of(plan, has_trees=not why_chains)
         if speculator and not why_chains:
-            self._build_trees()
+            self._build_trees(speculator)
         elif why_chains and plan.has_auto_budget:
             self._size_for_chains()
         super()._init_runtime_state(
@@ -92,7 +97,7 @@ class BurstModelRunner(GPUModelRunner):
         if get_tp_group().is_first_rank:
             self._log_plan(speculator, why_chains)
 
-    def _build_trees(self) -> None:
+    def _build_trees(self, speculator: BurstSpeculator) -> None:
         plan, num_reqs = self.plan, self.max_num_reqs
         self.trees = TokenTrees(num_reqs, plan.max_drafts, self.device)
         max_rows = min(num_reqs * (plan.max_drafts + 1), self.max_num_tokens)
@@ -101,6 +106,8 @@ class BurstModelRunner(GPUModelRunner):
             max_rows = min(max_rows, budget)
         inputs = TreeInputs(self.trees.trees, self.input_buffers, max_rows)
         self.tree_layers = build_tree_layers(self.vllm_config, self.model, inputs)
+        if draft_layers := speculator.target_sized_layers:
+            self.tree_layers.append(ChainAttention(draft_layers, inputs))
 
     def _size_for_chains(self) -> None:
         """The warm-up and the graphs of trees would take memory from the KV cache."""

@@ -10,6 +10,7 @@ from vllm.config.burst.plan import get_plan
 from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.model_executor.drafters.head import MAX_SCORED
 from vllm.model_executor.kernels.burst.activations import FP8
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -75,6 +76,11 @@ class BurstSpeculator(DraftModelSpeculator):
         """List the managers of passes that have as many rows as the target's."""
         return []
 
+    @property
+    def target_sized_layers(self) -> dict[str, AttentionLayerBase]:
+        """Give the draft's attention layers that those passes run, by name."""
+        return {}
+
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         eager = self.speculative_config.enforce_eager
         mode = CUDAGraphMode.NONE if eager else cudagraph_mode
@@ -115,9 +121,13 @@ class BurstSpeculator(DraftModelSpeculator):
         if input_batch.num_reqs > self.plan.max_num_reqs:  # Only a warm-up has so many.
             return self.plan_drafts(self.draft_tokens[: input_batch.num_reqs], False)
         num_drafts = kwargs.get("num_speculative_tokens")
-        if self.plan.has_auto_budget and num_drafts and num_drafts > 1:
-            # That loop has graphs for the whole depth, and the runner cuts the drafts.
-            kwargs["num_speculative_tokens"] = self.num_speculative_steps
+        depth, is_auto = self.plan.depth, self.plan.has_auto_budget
+        if num_drafts and (
+            self.planner.trees or num_drafts > (1 if is_auto else depth)
+        ):
+            # A tree may reach any depth, and under the auto budget that loop has graphs
+            # only for the whole. The runner cuts the drafts.
+            kwargs["num_speculative_tokens"] = depth
         drafts = super().propose(input_batch, *args, **kwargs)  # type: ignore[safe-super]
         return self.plan_drafts(drafts, num_drafts != 0)
 

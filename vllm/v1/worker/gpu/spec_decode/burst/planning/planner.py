@@ -12,6 +12,10 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import (
     grow_trees,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import Texts
+from vllm.v1.worker.gpu.spec_decode.burst.planning.runners_up import (
+    RunnersUpSource,
+    TargetNoise,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.planning.sources import (
     BigramSource,
     ContextLookup,
@@ -44,12 +48,18 @@ class DraftPlanner:
             masks = self.stats.lookup_masks
             self.continuation = ContextLookup(self.tokens, states.vocab_size, masks)
         self.bigram = BigramSource(self.continuation.result.tokens)
+        self.runners_up: RunnersUpSource | None = None
         # With neither lookup nor spare drafts nor trees, the draft's chain stands.
         self.is_needed = bool(has_lookup or trees or max_drafts > depth)
         self.has_grammar = np.zeros(size, dtype=bool)
         # The sampler's own tensors move between steps, so a graph reads these copies.
         self.temperature = torch.zeros(size, dtype=torch.float32, device=device)
         self.seeds = torch.zeros(size, dtype=torch.int64, device=device)
+
+    def use_runners_up(self, depth: int) -> None:
+        """Take the candidates of a drafter that makes one token a pass."""
+        noise = TargetNoise(self.states.total_len.gpu, self.temperature, self.seeds)
+        self.runners_up = RunnersUpSource(depth, noise, self.continuation.result.tokens)
 
     def add_request(self, slot: int, has_grammar: bool) -> None:
         self.has_grammar[slot] = has_grammar
@@ -97,7 +107,7 @@ class DraftPlanner:
             histogram, masks = trees.stats.prob_histogram, trees.stats.lookup_masks
             drafter = self.bigram if self.bigram.block else self.drafter
             grow_trees(
-                drafter.propose(texts, drafts, longest),
+                (self.runners_up or drafter).propose(texts, drafts, longest),
                 *continuation,
                 Requests(slots, trees.is_chain, lengths, self.temperature, self.seeds),
                 trees.trees,

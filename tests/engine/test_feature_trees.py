@@ -1,0 +1,124 @@
+"""Trees from drafts that read the target's features, one token a pass."""
+
+import pytest
+
+from tests.support import families, hybrids, tiny
+from tests.support.engines import (
+    DEFAULTS,
+    NO_DRAFT,
+    ON_GPU,
+    counter,
+    engine,
+    generate,
+    greedy,
+    mtp,
+    our_mtp,
+    replies,
+)
+from tests.support.feature_drafts import (
+    DenseMiMo,
+    check_passes,
+    predictable,
+    record_passes,
+)
+from tests.support.requests import seeded
+
+SMALL = dict(skip_tokenizer_init=True, max_model_len=208, max_num_batched_tokens=64)
+# A draft in 8 bits could not be compared with its oracle.
+UNROUNDED = DEFAULTS | {"draft_weights": "original"}
+# The longest prompt's chunks share their steps with the others' trees.
+PROMPTS = tiny.prompts(50, 1, 55, 120, 20)
+PARAMS = [
+    greedy(24),
+    seeded(1, 16),
+    seeded(2, 20, temperature=1.5, top_k=3, top_p=0.9),
+    greedy(12),
+    seeded(3, 4, frequency_penalty=0.5, logprobs=1),
+]
+
+
+def serve(llm, oracle, tolerance=1e-3):
+    """Give the replies, once every draft made on the way has been checked."""
+    assert llm.collective_rpc("has_trees") == [True]
+    llm.collective_rpc("count_replays")
+    [drafted] = llm.collective_rpc(record_passes)
+    outputs = generate(llm, PROMPTS, PARAMS)
+    assert check_passes(oracle, outputs, drafted, tolerance) >= 5
+    assert llm.collective_rpc("take_replays")[0]["draft"] > 0
+    return replies(outputs)
+
+
+def plain(folder, **options):
+    with engine(folder, None, NO_DRAFT, **options) as llm:
+        return replies(generate(llm, PROMPTS, PARAMS))
+
+
+@pytest.fixture(scope="module")
+def mimo(tmp_path_factory):
+    return predictable(DenseMiMo(tmp_path_factory.mktemp("mimo")))
+
+
+@pytest.fixture(scope="module")
+def mimo_replies(mimo):
+    return plain(mimo.served_folder(), **SMALL)
+
+
+@pytest.mark.cpu_only  # FlashAttention has no fp32.
+@pytest.mark.parametrize(("depth", "budget"), [(3, "auto"), (1, "auto"), (2, 9)])
+def test_mtp_on_plain_attention(mimo, mimo_replies, depth, budget):
+    spec = mtp(depth, speculator_options=UNROUNDED | {"verify_budget": budget})
+    options = SMALL | dict(kernel_config={"enable_jit_warmup": depth == 1})
+    with engine(
+        mimo.served_folder(), spec, our_mtp(mimo), graphs=True, **options
+    ) as llm:
+        assert llm.llm_engine.vllm_config.num_lookahead_tokens == depth
+        assert serve(llm, mimo) == mimo_replies
+        [managers] = llm.collective_rpc(later_pass_graphs)
+        assert any(managers) == (depth > 1)
+
+
+def later_pass_graphs(worker):
+    graphs = worker.model_runner.speculator.decode_cudagraph_manager.graphs
+    return [graph.replays for graph in graphs.values()]
+
+
+@pytest.mark.cpu_only  # vLLM's recurrent layers have no fp32 on a GPU.
+def test_mtp_on_a_hybrid_under_preemption(tmp_path):
+    family = predictable(families.Qwen(tmp_path))
+    options = SMALL | family.engine_options
+    options |= dict(enable_prefix_caching=True, block_size=64)
+    expected = plain(family.folder, **options)
+    spec = mtp(speculator_options=UNROUNDED)
+    options |= dict(num_gpu_blocks_override=13, graphs=True)
+    with engine(family.folder, spec, our_mtp(family), **options) as llm:
+        assert serve(llm, family) == expected
+        assert counter(llm, "num_preemptions") > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [DenseMiMo, families.Qwen])
+def test_mtp_compiled_and_with_no_wait_for_the_gpu(kind, tmp_path, monkeypatch):
+    for key, value in hybrids.DELTA_NET.items():
+        monkeypatch.setitem(families.QWEN, key, value)
+    family = predictable(kind(tmp_path))
+    options = SMALL | family.engine_options | dict(compilation_config={})
+    if kind is families.Qwen:
+        options |= dict(
+            dtype="bfloat16", additional_config={"gdn_prefill_backend": "triton"}
+        )
+    spec = mtp(speculator_options=UNROUNDED)
+    with engine(family.served_folder(), spec, our_mtp(family), **options) as llm:
+        check_on_a_gpu(llm, family, family.oracle)
+
+
+def check_on_a_gpu(llm, draft_oracle, oracle):
+    """In 16 bits near-ties flip, and a misplaced row changes a score by about 9."""
+    assert ON_GPU
+    ours = serve(llm, draft_oracle, tolerance=1.5)
+    expected = oracle.greedy(PROMPTS[0], ours[0])
+    assert sum(a == b for a, b in zip(ours[0], expected, strict=True)) >= 20
+    llm.collective_rpc(
+        lambda worker: delattr(worker.model_runner.speculator, "propose")
+    )
+    llm.collective_rpc("forbid_synchronization")
+    generate(llm, PROMPTS, PARAMS)

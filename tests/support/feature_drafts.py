@@ -1,0 +1,103 @@
+"""Tiny drafts that read a target's features, on targets with four likely tokens."""
+
+import shutil
+
+import torch
+import transformers as hf
+
+from tests.support import families, tiny
+from tests.support.oracle import Oracle
+
+
+class MiMoConfig(hf.Qwen2Config):
+    """Xiaomi's checkpoints bring this class as remote code."""
+
+    model_type = "mimo"
+
+
+hf.AutoConfig.register("mimo", MiMoConfig, exist_ok=True)
+
+
+class DenseMiMo(families.Family):
+    """MiMo-7B's layers: Qwen2's plain attention."""
+
+    blanks_first_token = True
+    mtp_class = "MiMoMTP"
+    mtp_changes = {"layer_types": [families.FULL]}  # noqa: RUF012
+    names = {  # noqa: RUF012
+        "token_norm": "model.mtp_layers.0.token_layernorm",
+        "hidden_norm": "model.mtp_layers.0.hidden_layernorm",
+        "join": "model.mtp_layers.0.input_proj",
+        "model.norm": "model.mtp_layers.0.final_layernorm",
+        "model.layers": "model.mtp_layers",
+    }
+
+    def whole_model(self):
+        shape = families.SHAPE | tiny.WIDE | dict(num_attention_heads=2, head_dim=32)
+        return hf.Qwen2ForCausalLM(hf.Qwen2Config(**shape))
+
+    def published(self, tensors):
+        """Its projection takes the hidden state first, from before the final norm.
+
+        With no weights in that norm, the oracle's hidden state is as good.
+        """
+        tensors["model.norm.weight"].fill_(1)
+        name = "model.mtp_layers.0.input_proj.weight"
+        return tensors | {name: tensors[name].roll(len(tensors[name]), 1)}
+
+    def served_folder(self):
+        xiaomi = dict(
+            model_type="mimo",
+            architectures=["MiMoForCausalLM"],
+            num_nextn_predict_layers=1,
+        )
+        copy = shutil.copytree(self.folder, f"{self.folder}-served", dirs_exist_ok=True)
+        return tiny.edit(str(copy), xiaomi)
+
+
+def predictable(family):
+    """The MTP layer shares the head, so its runners-up are often right."""
+    tiny.rewrite(family.folder, tiny.four_likely)
+    family.oracle = Oracle(family.folder)
+    return family
+
+
+def record_passes(worker):
+    """Give a list that gets each request's drafts, and the path accepted before."""
+    runner, drafted = worker.model_runner, []
+    speculator = runner.speculator
+
+    def propose(batch, *args, **named):
+        nodes = type(speculator).propose(speculator, batch, *args, **named)
+        tokens, scores = speculator.planner.runners_up.candidates
+        paths, num_sampled = runner.trees.accepted, args[4].tolist()
+        lengths = runner.req_states.total_len.gpu[batch.idx_mapping].tolist()
+        for i, request in enumerate(batch.req_ids):
+            if named["num_speculative_tokens"] and num_sampled[i]:
+                path = paths.nodes[i, : paths.lengths[i]].tolist() if paths else []
+                offered = (x.to("cpu", copy=True) for x in (tokens[i], scores[i, :, 0]))
+                request = request.rpartition("-")[0]  # The engine adds a suffix.
+                drafted.append((request, lengths[i] - 1, path, *offered))
+        return nodes
+
+    speculator.propose = propose
+    return drafted
+
+
+def check_passes(oracle, outputs, drafted, tolerance):
+    """Every pass scores as the oracle does, which reads the text as a chain.
+
+    Give how many of these drafts follow a path whose rows had to move.
+    """
+    texts = {
+        o.request_id: [*o.prompt_token_ids, *o.outputs[0].token_ids] for o in outputs
+    }
+    moved = 0
+    for request, anchor, path, tokens, scores in drafted:
+        if anchor < len(text := texts[request]):
+            expected = oracle.draft_scores(text, anchor, tokens[:, 0].tolist())
+            torch.testing.assert_close(
+                scores, expected.gather(1, tokens), atol=tolerance, rtol=tolerance
+            )
+            moved += path != list(range(len(path)))
+    return moved
