@@ -8,14 +8,16 @@ from functools import partial
 from vllm import LLM
 
 # The classes that must be live: stock's, and then ours.
-VERIFIERS = "RejectionSampler", "BurstRejectionSampler"
+VERIFIERS = {"RejectionSampler"}, {"BurstRejectionSampler", "LearningRejectionSampler"}
 SPECULATORS = {
     "dflash": ("DFlashSpeculator", "BlockSpeculator"),
     "dflash2": ("DFlash2Speculator", "PathSpeculator"),
     "dspark": ("DSparkSpeculator", "PathSpeculator"),
     "embedded dspark": ("DSparkSpeculator", "EmbeddedDSparkSpeculator"),
-    "ngram": ("NgramGPUSpeculator",),
-    "suffix": ("SuffixSpeculator",),
+    "eagle": ("EagleSpeculator", "BurstEagleSpeculator"),
+    "eagle3": ("EagleSpeculator", "BurstEagleSpeculator"),
+    "ngram": ("NgramGPUSpeculator", "RetrievalSpeculator"),
+    "suffix": ("SuffixSpeculator", "RetrievalSpeculator"),
     "mtp": ("MTPSpeculator", "BurstMTPSpeculator"),
 }
 TIMED = "load_model", "propose", "capture"
@@ -61,7 +63,9 @@ def _serve(pipe, ours, target, drafter, prepare, options):
     if drafter:
         for name in TIMED:
             vars(runner.speculator).pop(name, None)
-        assert live == (SPECULATORS[drafter][ours], VERIFIERS[ours]), live
+        assert live[0] == SPECULATORS[drafter][ours] and live[1] in VERIFIERS[ours], (
+            live
+        )
     else:
         assert runner.speculator is None, live
     while True:

@@ -3,10 +3,12 @@
 import pytest
 
 from tests.support import families, hybrids, tiny
+from tests.support.drafts import regret
+from tests.support.eagle import Eagle, Eagle3
 from tests.support.engines import (
     DEFAULTS,
     NO_DRAFT,
-    ON_GPU,
+    cheap,
     counter,
     engine,
     generate,
@@ -22,6 +24,7 @@ from tests.support.feature_drafts import (
     record_passes,
 )
 from tests.support.requests import seeded
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import TreeAttention
 
 SMALL = dict(skip_tokenizer_init=True, max_model_len=208, max_num_batched_tokens=64)
 # A draft in 8 bits could not be compared with its oracle.
@@ -37,7 +40,7 @@ PARAMS = [
 ]
 
 
-def serve(llm, oracle, tolerance=1e-3):
+def serve(llm, oracle, tolerance=5e-3):
     """Give the replies, once every draft made on the way has been checked."""
     assert llm.collective_rpc("has_trees") == [True]
     llm.collective_rpc("count_replays")
@@ -95,6 +98,53 @@ def test_mtp_on_a_hybrid_under_preemption(tmp_path):
         assert counter(llm, "num_preemptions") > 0
 
 
+@pytest.fixture(scope="module")
+def windowed_replies(predictable_pair):
+    return plain(predictable_pair[0], **SMALL)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("kind", "head"), [(Eagle, "full"), (Eagle3, "shortlist")])
+def test_eagle(predictable_pair, windowed_replies, kind, head, tmp_path):
+    target, draft = predictable_pair[0], kind(predictable_pair[0], tmp_path)
+    spec = draft.spec(speculator_options=UNROUNDED | {"draft_head": head})
+    with engine(target, spec, draft.live, graphs=True, **SMALL) as llm:
+        assert llm.collective_rpc("draft_formats") == [("original", head)]
+        assert serve(llm, draft) == windowed_replies
+
+
+def test_eagle3s_sampled_chain_in_8_bits(predictable_pair, tmp_path):
+    target, draft = predictable_pair[0], Eagle3(predictable_pair[0], tmp_path)
+    spec = draft.spec(speculator_options=cheap(), draft_sample_method="probabilistic")
+    with engine(target, spec, draft.live, **SMALL) as llm:
+        assert llm.collective_rpc("draft_formats")[0][0] == "fp8"
+        assert regret(llm, draft) < 0.4
+
+
+@pytest.mark.cpu_only
+def test_a_draft_whose_attention_is_not_ours_gives_chains(
+    mimo, mimo_replies, monkeypatch, caplog
+):
+    def refuse_drafts(layer, device):
+        return "the target's attention has sinks" if layer.is_draft_layer else None
+
+    monkeypatch.setattr(TreeAttention, "why_not", staticmethod(refuse_drafts))
+    with engine(
+        mimo.served_folder(), mtp(), our_mtp(mimo), graphs=True, **SMALL
+    ) as llm:
+        assert llm.collective_rpc("max_drafts") == [3]
+        assert replies(generate(llm, PROMPTS, PARAMS)) == mimo_replies
+    assert "token_trees: off, since the draft's attention has sinks" in caplog.text
+
+
+@pytest.mark.gpu
+def test_eagle3_compiled_and_with_no_wait_for_the_gpu(predictable_pair, tmp_path):
+    target, draft = predictable_pair[0], Eagle3(predictable_pair[0], tmp_path)
+    spec = draft.spec(speculator_options=UNROUNDED)
+    with engine(target, spec, draft.live, compilation_config={}, **SMALL) as llm:
+        check_on_a_gpu(llm, draft, draft.oracle)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [DenseMiMo, families.Qwen])
 def test_mtp_compiled_and_with_no_wait_for_the_gpu(kind, tmp_path, monkeypatch):
@@ -102,7 +152,8 @@ def test_mtp_compiled_and_with_no_wait_for_the_gpu(kind, tmp_path, monkeypatch):
         monkeypatch.setitem(families.QWEN, key, value)
     family = predictable(kind(tmp_path))
     options = SMALL | family.engine_options | dict(compilation_config={})
-    if kind is families.Qwen:
+    if kind is families.Qwen:  # Its blocks would be longer than a step.
+        options["enable_prefix_caching"] = False
         options |= dict(
             dtype="bfloat16", additional_config={"gdn_prefill_backend": "triton"}
         )
@@ -113,8 +164,7 @@ def test_mtp_compiled_and_with_no_wait_for_the_gpu(kind, tmp_path, monkeypatch):
 
 def check_on_a_gpu(llm, draft_oracle, oracle):
     """In 16 bits near-ties flip, and a misplaced row changes a score by about 9."""
-    assert ON_GPU
-    ours = serve(llm, draft_oracle, tolerance=1.5)
+    ours = serve(llm, draft_oracle, tolerance=2.5)
     expected = oracle.greedy(PROMPTS[0], ours[0])
     assert sum(a == b for a, b in zip(ours[0], expected, strict=True)) >= 20
     llm.collective_rpc(

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.support.engines import configure, dflash
-from tests.support.families import MiMo
+from tests.support.families import DeepSeek, MiMo
 from vllm.config import KVTransferConfig, SpeculativeConfig
 from vllm.config.burst import resolve
 from vllm.config.burst.options import DRAFT_CHAINS
@@ -151,7 +151,23 @@ def test_what_cannot_work_is_refused(plan_for, options, spec, message):
             "prefill_context_kv_only is set",
         ),
         ({}, {}, {"load_format": "sharded_state"}, "load_format is 'sharded_state'"),
-        ({}, {"method": "ngram", "model": None}, {}, "only vLLM has ngram"),
+        (
+            {},
+            {
+                "method": "suffix",
+                "model": None,
+                "suffix_decoding_corpus_tokens": 1 << 22,
+            },
+            {},
+            "suffix_decoding_corpus_tokens is above",
+        ),
+        (
+            {},
+            {"method": "ngram", "model": None, "speculator_options": LOOKUP},
+            {},
+            "ngram needs token_trees, which is off as speculator_options says so",
+        ),
+        ({}, {"method": "draft_model", "model": "TARGET"}, {}, "only vLLM has draft_m"),
     ],
 )
 def test_stock_serves_whatever_our_options_say(
@@ -160,10 +176,47 @@ def test_stock_serves_whatever_our_options_say(
     for variable in variables.items():
         monkeypatch.setenv(*variable)
     spec = dflash(draft, 3, speculator_options={"verify_budget": 20}) | spec
+    spec["model"] = target if spec["model"] == "TARGET" else spec["model"]
     config = EngineArgs(target, speculative_config=spec, **flags).create_engine_config()
     assert config.num_speculative_tokens == 3
     assert "burst" not in config.speculative_config.speculator_config.speculator_class
     assert caplog.text.count(f"vllm-burst is inactive, since {reason}") == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "given", "lengths", "corpus_tokens"),
+    [
+        ("ngram", {}, (1, 16), 0),
+        ("ngram_gpu", {"prompt_lookup_max": 4}, (1, 4), 0),
+        ("ngram", {"prompt_lookup_min": 20}, (20, 20), 0),
+        ("ngram", {"prompt_lookup_min": 2, "prompt_lookup_max": 5}, (2, 5), 0),
+        ("suffix", {}, (1, 24), 1 << 20),
+        ("suffix", {"suffix_decoding_max_cached_requests": 0}, (1, 24), 0),
+    ],
+)
+def test_stocks_options_for_no_draft(target, method, given, lengths, corpus_tokens):
+    given = given | {"speculator_options": {"verify_budget": "auto"}}
+    spec = configure(target, None, method=method, spec=given)
+    config = spec.speculator_config
+    assert (config.match_lengths, config.corpus_tokens) == (lengths, corpus_tokens)
+    assert config.speculator_class.endswith("RetrievalSpeculator")
+    assert (get_plan(spec).max_drafts, config.num_lookahead_tokens) == (62, 0)
+
+
+def test_several_mtp_layers_keep_their_depth(tmp_path, monkeypatch):
+    """With a larger K, vLLM would have more of the layers draft."""
+    monkeypatch.setattr(SpeculativeConfig, "num_mtp_modules", lambda _: 3)
+    given = {"speculator_options": {"verify_budget": "auto"}}
+    spec = configure(MiMo(tmp_path).served_folder(), None, 1, "mtp", given)
+    assert get_plan(spec).causes["token_trees"] == "the target has several MTP layers"
+    assert not spec.use_multi_module_mtp()
+
+
+def test_mtp_with_latent_attention_keeps_its_depth(tmp_path):
+    given = {"speculator_options": {"verify_budget": "auto"}}
+    spec = configure(DeepSeek(tmp_path).folder, None, 3, "mtp", given)
+    assert "MTP layer's latent attention" in get_plan(spec).causes["token_trees"]
+    assert spec.num_speculative_tokens == 3
 
 
 def test_an_option_of_a_later_release_goes_to_stock_by_name(target, draft):

@@ -67,6 +67,8 @@ def parameters(function):
         (Worker, "self._init_workspace_and_model_runner()"),
         (Worker, "self._maybe_get_memory_pool_context("),
         (speculator_config, "_CONFIG_BY_TARGET_MODEL_TYPE.get("),
+        (speculator_config, "resolve_obj_by_qualname(_CONFIG_BY_METHOD[method])"),
+        (TargetDependentARSpeculator, "need_eager=is_profile"),
         (AutoRegressiveSpeculator, "self._fused_multi_step_decode\n"),
         (AutoRegressiveSpeculator, "self._prepare_decode_inputs("),
         (AutoRegressiveSpeculator, "self._decode("),

@@ -18,6 +18,7 @@ OUR_DFLASH2 = ["PathSpeculator", "BurstRejectionSampler", "DFlash2Drafter"]
 OUR_DSPARK = ["PathSpeculator", "BurstRejectionSampler", "DSparkDrafter"]
 STOCK_DFLASH2 = ["DFlash2Speculator", "RejectionSampler", "StockDFlash2Model"]
 STOCK_DSPARK = ["DSparkSpeculator", "RejectionSampler", "StockDSparkModel"]
+RETRIEVAL = ["RetrievalSpeculator", "LearningRejectionSampler", "NoneType"]
 NO_DRAFT = ["NoneType"] * 3
 ON_GPU = DEVICE.type == "cuda"
 # FlashAttention has no fp32, so exact comparisons run on the CPU.
@@ -81,7 +82,7 @@ def engine(target, spec=None, expect=OURS, burst="1", graphs=False, **options):
             -options.get("tensor_parallel_size", 1) :
         ]
         assert all(live == expect for live in last_stage)
-        is_ours = expect[1] == OURS[1]
+        is_ours = expect[1] in (OURS[1], RETRIEVAL[1])
         assert set(llm.collective_rpc("has_our_runner")) == {is_ours}
         scheduler = llm.llm_engine.engine_core.engine_core.scheduler
         assert isinstance(scheduler, BurstScheduler) == is_ours
@@ -98,6 +99,7 @@ def engine(target, spec=None, expect=OURS, burst="1", graphs=False, **options):
 def configure(target, folder, drafts=3, method="dflash", spec=None, **options):
     """As far as an engine gets before it touches a device."""
     spec = dflash(folder, drafts, **spec or {}) | {"method": method}
+    spec["model"] = folder and str(folder)
     spec = {key: value for key, value in spec.items() if value is not None}
     arguments = EngineArgs(target, speculative_config=spec, **options)
     return arguments.create_engine_config().speculative_config

@@ -97,7 +97,7 @@ def check_passes(oracle, outputs, drafted, tolerance):
         if anchor < len(text := texts[request]):
             expected = oracle.draft_scores(text, anchor, tokens[:, 0].tolist())
             torch.testing.assert_close(
-                scores, expected.gather(1, tokens), atol=tolerance, rtol=tolerance
+                scores, expected.gather(1, tokens), atol=tolerance, rtol=0
             )
             moved += path != list(range(len(path)))
     return moved

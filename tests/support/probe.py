@@ -193,7 +193,7 @@ class Probe:
         runner = self.model_runner
         for name in ("prepare_inputs", "prepare_attn", "sample", "postprocess_sampled"):
             setattr(runner, name, guarded(getattr(runner, name)))
-        for name in ("prepare_propose", "propose"):
+        for name in {"prepare_propose", "propose"} & set(dir(runner.speculator)):
             setattr(runner.speculator, name, guarded(getattr(runner.speculator, name)))
 
     def take_drafts(self):

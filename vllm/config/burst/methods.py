@@ -1,5 +1,6 @@
 """Our `SpeculatorConfig` for each method. It names our speculator, or else stock's."""
 
+from abc import abstractmethod
 from typing import TYPE_CHECKING, ClassVar
 
 from vllm.config.burst.options import is_enabled
@@ -16,11 +17,20 @@ from vllm.model_executor.layers.burst import measured
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.eagle.config import (
+    Eagle3SpeculatorConfig,
+    EagleSpeculatorConfig,
+)
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.config import (
     MultiModuleMTPSpeculatorConfig,
 )
+from vllm.v1.worker.gpu.spec_decode.ngram.config import (
+    NgramGPUSpeculatorConfig,
+    NgramSpeculatorConfig,
+)
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.suffix.config import SuffixSpeculatorConfig
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, SpeculativeConfig
@@ -31,6 +41,17 @@ PACKAGE = "vllm.v1.worker.gpu.spec_decode.burst.drafting"
 # Up to this `max_model_len`, the lookup has vLLM keep all tokens on the GPU, which
 # takes 128 MiB for 1,024 requests. It reads longer texts from host memory.
 MAX_DENSE_HISTORY = 32_768
+# `ngram` tells matches apart up to this length, unless `prompt_lookup_max` is given.
+LONGEST_MATCH = 16
+# Each request searches the whole corpus of `suffix`, where stock's has an index. This
+# is twice the default size.
+MAX_CORPUS_TOKENS = 1 << 21
+# vLLM runs these as Llama's or Qwen3's layers, under a head with no further step.
+EAGLE_ARCHITECTURES = (
+    *("EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3"),
+    *("Eagle3MiniMaxM2ForCausalLM", "Eagle3Qwen2_5vlForCausalLM"),
+    *("Eagle3Qwen3vlForCausalLM", "Eagle3Qwen3ForCausalLM"),
+)
 
 
 class BurstConfig(SpeculatorConfig):
@@ -38,6 +59,7 @@ class BurstConfig(SpeculatorConfig):
 
     label: ClassVar[str]
     own_speculator: ClassVar[str]
+    own_scheduler: ClassVar[str] = "scheduler.BurstScheduler"
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -51,6 +73,10 @@ class BurstConfig(SpeculatorConfig):
 
     def choose_depth(self) -> int:
         return self.num_speculative_tokens
+
+    def why_stock(self) -> str | None:
+        """Say why stock must serve, if this method has a cause of its own."""
+        return None
 
     def why_own_depth(self) -> str | None:
         """Say why a request can have no trees, and no more drafts than the depth."""
@@ -185,10 +211,85 @@ class BurstMTPConfig(BurstFeatureConfig, MTPSpeculatorConfig):  # type: ignore[m
         return BurstMultiModuleMTPConfig if spec.use_multi_module_mtp() else cls
 
     def why_own_depth(self) -> str | None:
-        """vLLM decides by its K how many of several layers draft."""
-        has_several = self.spec_config.num_mtp_modules() > 1
-        return "the target has several MTP layers" if has_several else None
+        if self.spec_config.num_mtp_modules() > 1:  # vLLM's K decides how many draft.
+            return "the target has several MTP layers"
+        if self.spec_config.target_model_config.use_mla:
+            return "the MTP layer's latent attention takes no steps of uneven size"
+        return None
 
 
 class BurstMultiModuleMTPConfig(BurstMTPConfig, MultiModuleMTPSpeculatorConfig):  # type: ignore[misc]
     own_speculator = "mtp.BurstMultiModuleMTPSpeculator"
+
+
+class BurstEagleConfig(BurstFeatureConfig, EagleSpeculatorConfig):  # type: ignore[misc]
+    label = "EAGLE"
+    own_speculator = "eagle.BurstEagleSpeculator"
+
+    def why_stock(self) -> str | None:
+        name = self.spec_config.draft_model_config.architecture
+        return None if name in EAGLE_ARCHITECTURES else f"only vLLM runs {name}"
+
+
+class BurstEagle3Config(BurstEagleConfig, Eagle3SpeculatorConfig):  # type: ignore[misc]
+    label = "EAGLE-3"
+
+
+class BurstRetrievalConfig(BurstConfig):
+    """For the methods that have no draft model."""
+
+    own_speculator = "retrieval.RetrievalSpeculator"
+    own_scheduler = "retrieval.RetrievalScheduler"
+    prefer_dense_token_history = True
+
+    @property
+    @abstractmethod
+    def match_lengths(self) -> tuple[int, int]:
+        """Give the shortest match that is offered, and the longest that is sought."""
+
+    @property
+    def corpus_tokens(self) -> int:
+        """Give the room for finished replies, or 0 if requests share nothing."""
+        return 0
+
+
+class BurstNgramConfig(BurstRetrievalConfig, NgramSpeculatorConfig):  # type: ignore[misc]
+    label = "ngram"
+
+    @classmethod
+    def configure(cls, spec: "SpeculativeConfig") -> None:
+        """Stock fills in a bound that is left out, to keep poor matches from a chain.
+
+        Our planner weighs a match by its length, so it takes only the user's bounds.
+        """
+        shortest = spec.prompt_lookup_min or 1
+        longest = spec.prompt_lookup_max or max(shortest, LONGEST_MATCH)
+        vars(spec).setdefault("burst_match_lengths", (shortest, longest))
+        super().configure(spec)
+
+    @property
+    def match_lengths(self) -> tuple[int, int]:
+        return vars(self.spec_config)["burst_match_lengths"]
+
+
+class BurstNgramGPUConfig(BurstNgramConfig, NgramGPUSpeculatorConfig):  # type: ignore[misc]
+    """vLLM has two names for the one method."""
+
+
+class BurstSuffixConfig(BurstRetrievalConfig, SuffixSpeculatorConfig):  # type: ignore[misc]
+    label = "suffix"
+
+    @property
+    def match_lengths(self) -> tuple[int, int]:
+        return 1, self.spec_config.suffix_decoding_max_tree_depth
+
+    @property
+    def corpus_tokens(self) -> int:
+        spec = self.spec_config
+        is_shared = spec.suffix_decoding_max_cached_requests > 0
+        return spec.suffix_decoding_corpus_tokens if is_shared else 0
+
+    def why_stock(self) -> str | None:
+        if self.corpus_tokens > MAX_CORPUS_TOKENS:
+            return f"suffix_decoding_corpus_tokens is above {MAX_CORPUS_TOKENS}"
+        return None

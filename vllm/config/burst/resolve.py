@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from vllm import envs
 from vllm.config import SpeculativeConfig, VllmConfig
-from vllm.config.burst.methods import BurstConfig
+from vllm.config.burst.methods import BurstConfig, BurstRetrievalConfig
 from vllm.config.burst.options import MAX_DRAFTS, SWITCH, Options, is_enabled
 from vllm.config.burst.plan import RESULT, EnginePlan
 from vllm.model_executor.drafters.description import UnsupportedDraft
@@ -31,8 +31,11 @@ HONOURED_FIELDS = frozenset(
     num_speculative_tokens_per_batch_size parallel_drafting prompt_lookup_max
     prompt_lookup_min quantization rejection_sample_method
     resolved_draft_num_redundant_experts revision speculator_options subfolder
-    synthetic_acceptance_length synthetic_acceptance_rates target_model_config
-    target_parallel_config use_local_argmax_reduction
+    suffix_decoding_corpus_tokens suffix_decoding_max_cached_requests
+    suffix_decoding_max_spec_factor suffix_decoding_max_tree_depth
+    suffix_decoding_min_token_prob synthetic_acceptance_length
+    synthetic_acceptance_rates target_model_config target_parallel_config
+    use_local_argmax_reduction
     """.split()  # noqa: SIM905
 )
 HONOURED_VALUES = {
@@ -97,7 +100,7 @@ def _why_stock(config: VllmConfig, spec: SpeculativeConfig) -> str | None:
         f"load_format is {load_format!r}": draft
         and load_format not in CHECKPOINT_FORMATS,
     }
-    return _first(causes) or _unknown_setting(spec)
+    return _first(causes) or method.why_stock() or _unknown_setting(spec)
 
 
 def _why_draft_chains(spec: SpeculativeConfig) -> str | None:
@@ -267,6 +270,16 @@ def _make_plan(
     )
 
 
+def _why_stock_retrieves(spec: SpeculativeConfig, plan: EnginePlan) -> str | None:
+    """With no draft model, the lookup and the trees are all that we would add."""
+    if not isinstance(spec.speculator_config, BurstRetrievalConfig):
+        return None
+    for name in ("context_lookup", "token_trees"):
+        if not getattr(plan.options, name):
+            return f"{spec.method} needs {name}, which is off as {plan.causes[name]}"
+    return None
+
+
 def _allow_tree_graphs(config: VllmConfig, plan: EnginePlan) -> EnginePlan:
     """On most cards vLLM's graphs stop at 512 rows, and larger steps run eagerly."""
     compilation = config.compilation_config
@@ -296,6 +309,8 @@ def resolve_plan(config: VllmConfig) -> None:
     is_our_method = isinstance(spec.speculator_config, BurstConfig)
     asked = Options.parse(spec.speculator_options or {} if is_our_method else {})
     result = _why_stock(config, spec) or _make_plan(config, spec, asked)
+    if isinstance(result, EnginePlan):
+        result = _why_stock_retrieves(spec, result) or result
     if isinstance(result, EnginePlan):
         result.set_vllm_k(spec, result.max_drafts)
         if result.has_auto_budget and result.options.token_trees:

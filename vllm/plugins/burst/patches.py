@@ -30,7 +30,7 @@ from vllm.v1.spec_decode.burst.step_sizes import GRAPH_ROWS
 from vllm.v1.worker.gpu.spec_decode import speculator_config
 from vllm.v1.worker.worker_base import WorkerBase
 
-SCHEDULER = "vllm.v1.core.sched.burst.scheduler.BurstScheduler"
+SCHEDULERS = "vllm.v1.core.sched.burst"
 RUNNER = "vllm.v1.worker.gpu.spec_decode.burst.runner.BurstModelRunner"
 STOCK_MODELS = {
     "dflash": "vllm.plugins.burst.stock_model:StockDFlashModel",
@@ -55,6 +55,14 @@ DRAFTS_INSIDE_TARGETS = {
             *("mimo", "mimo_v2", "mimo_v2_flash"),
         ],
     ),
+}
+# These configs serve their methods on every target.
+METHODS = {
+    "eagle": "BurstEagleConfig",
+    "eagle3": "BurstEagle3Config",
+    "ngram": "BurstNgramConfig",
+    "ngram_gpu": "BurstNgramGPUConfig",
+    "suffix": "BurstSuffixConfig",
 }
 
 logger = init_logger(__name__)
@@ -132,7 +140,11 @@ def _combine(ours: type, chosen: type) -> type:
 
 
 def _mix_in(
-    ours: str, new: Callable[..., Any], chosen: type, *args: Any, **kwargs: Any
+    name_ours: Callable[[Any], str],
+    new: Callable[..., Any],
+    chosen: type,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Put our subclass in front of the class that vLLM or the user has chosen.
 
@@ -140,8 +152,14 @@ def _mix_in(
     """
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, VllmConfig) and find_plan(argument.speculative_config):
+            assert argument.speculative_config is not None
+            ours = name_ours(argument.speculative_config.speculator_config)
             chosen = _combine(resolve_obj_by_qualname(ours), chosen)
     return new(chosen) if new is object.__new__ else new(chosen, *args, **kwargs)
+
+
+def _name_scheduler(method: BurstConfig) -> str:
+    return f"{SCHEDULERS}.{method.own_scheduler}"
 
 
 def _patch_runner(
@@ -152,7 +170,7 @@ def _patch_runner(
     if find_plan(worker.vllm_config.speculative_config):
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-        Patch(GPUModelRunner, "__new__", partial(_mix_in, RUNNER)).install()
+        Patch(GPUModelRunner, "__new__", partial(_mix_in, lambda _: RUNNER)).install()
 
 
 PATCHES = (
@@ -160,7 +178,7 @@ PATCHES = (
     Patch(VllmConfig, "get_decode_cudagraph_query_lens", _graph_query_lens),
     Patch(type(current_platform), "_align_hybrid_block_size", _size_state_pages),
     Patch(EngineArgs, "create_engine_config", _review_config),
-    Patch(Scheduler, "__new__", partial(_mix_in, SCHEDULER)),
+    Patch(Scheduler, "__new__", partial(_mix_in, _name_scheduler)),
     Patch(WorkerBase, "__init__", _patch_runner),
     Patch(PrometheusStatLogger, "__init__", metrics.add_metrics),
     Patch(PrometheusStatLogger, "record", metrics.record_metrics),
@@ -175,6 +193,8 @@ def install() -> None:
     for method, (name, model_types) in DRAFTS_INSIDE_TARGETS.items():
         table = speculator_config._CONFIG_BY_TARGET_MODEL_TYPE.setdefault(method, {})
         table.update(dict.fromkeys(model_types, f"{BurstConfig.__module__}.{name}"))
+    for method, name in METHODS.items():
+        speculator_config._CONFIG_BY_METHOD[method] = f"{BurstConfig.__module__}.{name}"
     # The front end decodes statistics by this annotation, and would drop our fields.
     annotations = SchedulerStats.__annotations__
     annotations["spec_decoding_stats"] = BurstSpecDecodingStats | None

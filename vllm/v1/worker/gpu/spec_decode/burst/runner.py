@@ -24,7 +24,10 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.burst import graphs
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.chain_attention import ChainAttention
-from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import BurstSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import (
+    PlanningSpeculator,
+    VerifiedStep,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.planning.trim import Allotment, trim_trees
 from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
@@ -34,7 +37,6 @@ from vllm.v1.worker.gpu.spec_decode.burst.tree.support import (
     why_no_trees,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify.grammars import ChainGrammarWorker
-from vllm.v1.worker.gpu.spec_decode.burst.verify.sampler import BurstRejectionSampler
 
 logger = init_logger(__name__)
 
@@ -42,7 +44,7 @@ logger = init_logger(__name__)
 class BurstModelRunner(GPUModelRunner):
     """The plugin puts this in front of vLLM's runner, or of a user's subclass."""
 
-    speculator: BurstSpeculator | None  # Only the last pipeline stage has one.
+    speculator: PlanningSpeculator | None  # Only the last pipeline stage has one.
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any):
         super().__init__(vllm_config, *args, **kwargs)
@@ -87,7 +89,7 @@ class BurstModelRunner(GPUModelRunner):
         if speculator is None or self.sampler is None:
             return
         speculator.start_planning(self.num_speculative_steps, self.trees)
-        self.rejection_sampler = self.verifier = BurstRejectionSampler(
+        self.rejection_sampler = self.verifier = speculator.build_verifier(
             self.sampler, spec, self.device, self.trees, self.timer
         )
         if plan.has_auto_budget:
@@ -97,7 +99,7 @@ class BurstModelRunner(GPUModelRunner):
         if get_tp_group().is_first_rank:
             self._log_plan(speculator, why_chains)
 
-    def _build_trees(self, speculator: BurstSpeculator) -> None:
+    def _build_trees(self, speculator: PlanningSpeculator) -> None:
         plan, num_reqs = self.plan, self.max_num_reqs
         self.trees = TokenTrees(num_reqs, plan.max_drafts, self.device)
         max_rows = min(num_reqs * (plan.max_drafts + 1), self.max_num_tokens)
@@ -123,8 +125,8 @@ class BurstModelRunner(GPUModelRunner):
             rows = compilation.max_prefill_cudagraph_capture_tokens
             compilation.max_decode_cudagraph_capture_tokens = rows
 
-    def _log_plan(self, speculator: BurstSpeculator, why_chains: str | None) -> None:
-        spec = speculator.speculative_config
+    def _log_plan(self, speculator: PlanningSpeculator, why_chains: str | None) -> None:
+        spec = self.spec
         method = spec.speculator_config
         assert isinstance(method, BurstConfig)
         lines = [
@@ -133,8 +135,7 @@ class BurstModelRunner(GPUModelRunner):
             f"{spec.rejection_sample_method} verifier, "
             f"{'Triton kernels' if self.device.type == 'cuda' else 'PyTorch path'}. "
             "Set VLLM_BURST=0 for stock.",
-            f"draft_weights: {speculator.weight_format}",
-            f"draft_head: {speculator.head.describe()}",
+            *speculator.describe(),
             *self.plan.describe(self.num_speculative_steps, why_chains),
         ]
         logger.info("%s", "\n  ".join(lines))
@@ -238,6 +239,9 @@ class BurstModelRunner(GPUModelRunner):
         grammar_output: GrammarOutput | None,
     ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
         result = super().sample(hidden_states, input_batch, grammar_output)
+        if self.speculator and self.sampler:
+            step = VerifiedStep(input_batch, num_sampled=result[1])
+            self.speculator.take_step(step, self.sampler)
         self.report = StepReport(has_trees=self.trees is not None)
         stats = self.speculator and self.speculator.planner.stats
         if stats and input_batch.num_draft_tokens:

@@ -1,6 +1,7 @@
-"""What all our speculators share: each has a head, a planner and its proposals."""
+"""What our speculators share: a planner, and with a draft its head and proposals."""
 
-from typing import Any
+from abc import abstractmethod
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,15 +20,74 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.head import DraftHead
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.proposals import ProposalCache
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import CHILDREN
-from vllm.v1.worker.gpu.spec_decode.burst.planning.planner import DraftPlanner
+from vllm.v1.worker.gpu.spec_decode.burst.planning.planner import DraftPlanner, Planner
 from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
-from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.verify.sampler import BurstRejectionSampler
+from vllm.v1.worker.gpu.spec_decode.speculator import (
+    BaseSpeculator,
+    DraftModelSpeculator,
+)
 from vllm.v1.worker.gpu.states import RequestState
 
 
-class BurstSpeculator(DraftModelSpeculator):
+class VerifiedStep(NamedTuple):
+    batch: InputBatch
+    num_sampled: torch.Tensor
+
+    @property
+    def longest(self) -> int:
+        """Bound the texts. The newest token has not been through the target yet."""
+        return int(self.batch.seq_lens_cpu_upper_bound[: self.batch.num_reqs].max()) + 1
+
+
+class PlanningSpeculator(BaseSpeculator):
+    """This is all that the runner needs of a speculator."""
+
+    planner: Planner
+    has_new_requests = False
+    # A real step is left here. A dummy run plans nothing.
+    step: VerifiedStep | None = None
+
+    @abstractmethod
+    def start_planning(self, max_drafts: int, trees: TokenTrees | None) -> None:
+        """The runner calls this once it knows whether the target takes trees."""
+
+    @abstractmethod
+    def describe(self) -> list[str]:
+        """Give the speculator's own lines of the start-up log."""
+
+    def build_verifier(self, *args: Any) -> BurstRejectionSampler:
+        return BurstRejectionSampler(*args)
+
+    @property
+    def target_sized_graphs(self) -> list[CudaGraphManager]:
+        """List the managers of passes that have as many rows as the target's."""
+        return []
+
+    @property
+    def target_sized_layers(self) -> dict[str, AttentionLayerBase]:
+        """Give the draft's attention layers that those passes run, by name."""
+        return {}
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        super().add_request(req_index, new_req_data)
+        params, self.has_new_requests = new_req_data.sampling_params, True
+        self.planner.add_request(req_index, bool(params and params.structured_outputs))
+
+    def take_step(self, step: VerifiedStep, sampler: Sampler) -> None:
+        self.step = step
+        if self.has_new_requests:
+            self.has_new_requests = False
+            self.refresh_requests(sampler)
+
+    def refresh_requests(self, sampler: Sampler) -> None:
+        self.planner.refresh_requests(sampler)
+
+
+class BurstSpeculator(PlanningSpeculator, DraftModelSpeculator):
     """Its `num_speculative_steps` is the draft's depth, not the K that vLLM is told."""
 
+    planner: DraftPlanner
     draft_logits: ProposalCache | None
 
     def __init__(
@@ -44,9 +104,6 @@ class BurstSpeculator(DraftModelSpeculator):
             self.draft_logits = ProposalCache(
                 self.max_num_reqs, depth, self.use_fp64_gumbel, device
             )
-        self.has_new_requests = False
-        # A real step leaves its batch and counts here. A dummy run plans nothing.
-        self.step: tuple[InputBatch, torch.Tensor] | None = None
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
@@ -71,15 +128,9 @@ class BurstSpeculator(DraftModelSpeculator):
         needs_rivals = self.acceptance_estimator or self.plan.options.token_trees
         return CHILDREN.value if needs_rivals else 1
 
-    @property
-    def target_sized_graphs(self) -> list[CudaGraphManager]:
-        """List the managers of passes that have as many rows as the target's."""
-        return []
-
-    @property
-    def target_sized_layers(self) -> dict[str, AttentionLayerBase]:
-        """Give the draft's attention layers that those passes run, by name."""
-        return {}
+    def describe(self) -> list[str]:
+        head = self.head.describe()
+        return [f"draft_weights: {self.weight_format}", f"draft_head: {head}"]
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         eager = self.speculative_config.enforce_eager
@@ -87,16 +138,15 @@ class BurstSpeculator(DraftModelSpeculator):
         super().init_cudagraph_manager(mode)  # type: ignore[safe-super]
 
     def start_planning(self, max_drafts: int, trees: TokenTrees | None) -> None:
-        """The runner calls this once it knows whether the target takes trees."""
         has_lookup = self.plan.options.context_lookup
         self.planner = DraftPlanner(
             self.req_states, self.plan.depth, max_drafts, has_lookup, trees
         )
 
-    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        super().add_request(req_index, new_req_data)
-        params, self.has_new_requests = new_req_data.sampling_params, True
-        self.planner.add_request(req_index, bool(params and params.structured_outputs))
+    def refresh_requests(self, sampler: Sampler) -> None:
+        super().refresh_requests(sampler)
+        if self.draft_logits is not None:
+            self.draft_logits.refresh_settings(sampler.sampling_states)
 
     def prepare_propose(
         self,
@@ -106,13 +156,7 @@ class BurstSpeculator(DraftModelSpeculator):
         sampler: Sampler,
     ) -> None:
         super().prepare_propose(input_batch, num_sampled, num_rejected, sampler)
-        self.step = input_batch, num_sampled
         self.head.refresh()
-        if self.has_new_requests:
-            self.has_new_requests = False
-            self.planner.refresh_requests(sampler)
-            if self.draft_logits is not None:
-                self.draft_logits.refresh_settings(sampler.sampling_states)
 
     def propose(
         self, input_batch: InputBatch, *args: Any, **kwargs: Any
@@ -137,10 +181,8 @@ class BurstSpeculator(DraftModelSpeculator):
         if not self.planner.is_needed:
             return drafts
         if step and wanted:
-            batch, num_sampled = step
-            # The newest token has not been through the target, and so adds one.
-            longest = int(batch.seq_lens_cpu_upper_bound[: len(drafts)].max()) + 1
-            self.planner.plan(drafts, batch.idx_mapping, num_sampled, longest)
+            slots = step.batch.idx_mapping
+            self.planner.plan(drafts, slots, step.num_sampled, step.longest)
         return self.planner.tokens[: len(drafts)]
 
     def draw(

@@ -27,44 +27,22 @@ from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
 from vllm.v1.worker.gpu.states import RequestState
 
 
-class DraftPlanner:
-    def __init__(
-        self,
-        states: RequestState,
-        depth: int,
-        max_drafts: int,
-        has_lookup: bool,
-        trees: TokenTrees | None,
-    ):
-        self.states, self.trees, self.has_lookup = states, trees, has_lookup
+class Planner:
+    """Keeps the planned drafts, and what planning must know about each request."""
+
+    def __init__(self, states: RequestState, max_drafts: int, trees: TokenTrees | None):
+        self.states, self.trees = states, trees
         size, device = states.max_num_reqs, states.device
         # The drafts of each request of the batch: a chain, or the nodes of a tree.
         self.tokens = torch.zeros(size, max_drafts, dtype=torch.int64, device=device)
         self.stats = trees.stats if trees else None
-        self.drafter = DrafterSource(size, depth)
-        self.continuation = NoContinuation(self.tokens)
-        if has_lookup:
-            self.stats = self.stats or DraftStats(size, device)
-            masks = self.stats.lookup_masks
-            self.continuation = ContextLookup(self.tokens, states.vocab_size, masks)
-        self.bigram = BigramSource(self.continuation.result.tokens)
-        self.runners_up: RunnersUpSource | None = None
-        # With neither lookup nor spare drafts nor trees, the draft's chain stands.
-        self.is_needed = bool(has_lookup or trees or max_drafts > depth)
         self.has_grammar = np.zeros(size, dtype=bool)
         # The sampler's own tensors move between steps, so a graph reads these copies.
         self.temperature = torch.zeros(size, dtype=torch.float32, device=device)
         self.seeds = torch.zeros(size, dtype=torch.int64, device=device)
 
-    def use_runners_up(self, depth: int) -> None:
-        """Take the candidates of a drafter that makes one token a pass."""
-        noise = TargetNoise(self.states.total_len.gpu, self.temperature, self.seeds)
-        self.runners_up = RunnersUpSource(depth, noise, self.continuation.result.tokens)
-
     def add_request(self, slot: int, has_grammar: bool) -> None:
         self.has_grammar[slot] = has_grammar
-        for source in self.drafter, self.bigram, self.continuation:
-            source.add_request(slot)
 
     def refresh_requests(self, sampler: Sampler) -> None:
         if self.trees:
@@ -73,6 +51,47 @@ class DraftPlanner:
             self.trees.is_chain.copy_(async_tensor_h2d(is_chain, self.tokens.device))
             self.temperature.copy_(sampler.sampling_states.temperature.gpu)
             self.seeds.copy_(sampler.sampling_states.seeds.gpu)
+
+    def texts(self, slots: torch.Tensor, num_sampled: torch.Tensor) -> Texts:
+        states = self.states
+        return Texts(states.all_token_ids.gpu, states.total_len.gpu, slots, num_sampled)
+
+    def requests(self, slots: torch.Tensor, trees: TokenTrees) -> Requests:
+        lengths = self.states.total_len.gpu
+        return Requests(slots, trees.is_chain, lengths, self.temperature, self.seeds)
+
+
+class DraftPlanner(Planner):
+    def __init__(
+        self,
+        states: RequestState,
+        depth: int,
+        max_drafts: int,
+        has_lookup: bool,
+        trees: TokenTrees | None,
+    ):
+        super().__init__(states, max_drafts, trees)
+        self.has_lookup, size = has_lookup, states.max_num_reqs
+        self.drafter = DrafterSource(size, depth)
+        self.continuation = NoContinuation(self.tokens)
+        if has_lookup:
+            self.stats = self.stats or DraftStats(size, states.device)
+            masks = self.stats.lookup_masks
+            self.continuation = ContextLookup(self.tokens, states.vocab_size, masks)
+        self.bigram = BigramSource(self.continuation.result.tokens)
+        self.runners_up: RunnersUpSource | None = None
+        # With neither lookup nor spare drafts nor trees, the draft's chain stands.
+        self.is_needed = bool(has_lookup or trees or max_drafts > depth)
+
+    def use_runners_up(self, depth: int) -> None:
+        """Take the candidates of a drafter that makes one token a pass."""
+        noise = TargetNoise(self.states.total_len.gpu, self.temperature, self.seeds)
+        self.runners_up = RunnersUpSource(depth, noise, self.continuation.result.tokens)
+
+    def add_request(self, slot: int, has_grammar: bool) -> None:
+        super().add_request(slot, has_grammar)
+        for source in self.drafter, self.bigram, self.continuation:
+            source.add_request(slot)
 
     def record_candidates(self, scores: torch.Tensor | Shortlist) -> None:
         if self.trees:
@@ -100,8 +119,7 @@ class DraftPlanner:
         longest: int,
     ) -> None:
         """Fill `tokens`, with work that a CUDA graph can record."""
-        lengths = self.states.total_len.gpu
-        texts = Texts(self.states.all_token_ids.gpu, lengths, slots, num_sampled)
+        texts = self.texts(slots, num_sampled)
         continuation = self.continuation.propose(texts, drafts, longest)
         if trees := self.trees:
             histogram, masks = trees.stats.prob_histogram, trees.stats.lookup_masks
@@ -109,7 +127,7 @@ class DraftPlanner:
             grow_trees(
                 (self.runners_up or drafter).propose(texts, drafts, longest),
                 *continuation,
-                Requests(slots, trees.is_chain, lengths, self.temperature, self.seeds),
+                self.requests(slots, trees),
                 trees.trees,
                 self.tokens[: len(drafts)],
                 PlanStats(num_sampled, trees.counts, histogram, masks),
