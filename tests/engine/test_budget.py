@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import run, tiny
 from tests.support.engines import (
+    DEFAULTS,
     NO_DRAFT,
     ON_GPU,
     OUR_DFLASH2,
@@ -45,7 +46,8 @@ def test_a_hybrid_whose_chains_stop_and_start(drafter, tmp_path, monkeypatch):
         for key in "linear_key_head_dim", "linear_value_head_dim":
             monkeypatch.setitem(QWEN, key, 128)
     family, prompts = Qwen(tmp_path / "target"), tiny.prompts(9, 20)
-    spec, live = mtp(), our_mtp(family)
+    spec = mtp(speculator_options=DEFAULTS | {"token_trees": False})
+    live = our_mtp(family)
     if drafter == "dflash2":
         spec, live = (
             dflash(

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from tests.kernels import test_block_gemm, test_recurrent
+from tests.kernels.compile_drafters import compile_drafter_kernels
 from tests.kernels.compile_moe import compile_moe_kernels
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
@@ -128,6 +129,7 @@ def compile_ampere_kernels():
     head.keep_best(*found, 1)
     compile_int8_gemm(512, 128, gated=False)
     compile_bigram_trees()
+    compile_drafter_kernels()
     compile_moe_kernels()
 
 
@@ -180,6 +182,7 @@ def compile_draft_kernels():
     drop_pages_triton([(table, 16)], table[0, :1], Bound(4096, 16))
     look_up(*lookup_inputs([[1, 2, 1]], [[2] * 7], 15, CPU), 3, VOCAB, table[0].long())
     advance_triton(*pass_inputs(CPU))
+    compile_drafter_kernels()
     compile_moe_kernels()
     compile_tree_kernels()
     compile_recurrent_kernels()

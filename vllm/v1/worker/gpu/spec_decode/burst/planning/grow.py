@@ -109,7 +109,7 @@ def _children(
         u = murmur3_uniform32(seed, position + depth, tokens.to(tl.int32))
         noise = -tl.log(tl.maximum(-tl.log(tl.maximum(1 - u, 1e-7)), u))
         x += noise * temperature * NOISE_WEIGHT
-    weights = tl.where(exists, tl.exp((x - tl.max(x)) * SHARPNESS), 0.0)
+    weights = tl.where(exists & (x > -1e30), tl.exp((x - tl.max(x)) * SHARPNESS), 0.0)
     probs = weights / tl.maximum(tl.sum(weights), 1.0)
 
     goes_on = (match > 0) & (depth < NODES - 1)
@@ -259,7 +259,7 @@ def _probs(candidates: Candidates, requests: Requests, request: int) -> torch.Te
         )
         noise = -(-(1 - u).clamp(min=1e-7).log()).maximum(u).log()
         x = x + NOISE_WEIGHT.value * temperature * noise[:, None]
-    probs = (SHARPNESS.value * (x - x.amax(2, keepdim=True))).softmax(2)
+    probs = (SHARPNESS.value * (x - x.amax(2, keepdim=True))).softmax(2) * (x > -1e30)
     return probs.expand(-1, CHILDREN.value, -1)
 
 
@@ -301,7 +301,7 @@ def grow_trees_reference(
                 place = depth and (-1 if following else tokens[depth - 1].index(token))
                 children = dict(zip(tokens[depth], probs[depth][place], strict=True))
             looked_up = int(found[request, depth]) if following else None
-            first = max(children.values(), default=1.0)
+            first = max(children.values(), default=0.0) or 1.0
             differing.append(children.get(looked_up, 0.0) < first)
             if looked_up is not None:
                 trust = 1 - 1 / (1 + ((match + depth) / EVEN_MATCH.value) ** 1.5)
