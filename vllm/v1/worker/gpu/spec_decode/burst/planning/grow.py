@@ -70,7 +70,7 @@ class PlanStats(NamedTuple):
 
 
 @triton.jit
-def _count_nodes(
+def count_nodes(
     stats: PlanStats, slot: tl.tensor, probs: tl.tensor, is_draft: tl.tensor
 ) -> None:
     bins = -tl.log2(tl.maximum(probs, 1e-30)) * BINS_PER_OCTAVE
@@ -85,7 +85,14 @@ def _count_nodes(
 
 
 @triton.jit
-def _store_shape(
+def target_noise(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Give the Gumbel noise that the target will draw with, closely enough to plan."""
+    u = murmur3_uniform32(seed, position, tokens.to(tl.int32))
+    return -tl.log(tl.maximum(-tl.log(tl.maximum(1 - u, 1e-7)), u))
+
+
+@triton.jit
+def store_shape(
     trees: Trees,
     slot: tl.tensor,
     node: tl.tensor,
@@ -137,9 +144,7 @@ def _children(
             x = penalize(penalties, slot, x, ids, exists & (ids >= 0), drafted, VOCAB)
     x = tl.clamp(tl.where(x == x, x, -1e30), -1e30, 1e30)
     if temperature > 0:
-        u = murmur3_uniform32(seed, position + depth, tokens.to(tl.int32))
-        noise = -tl.log(tl.maximum(-tl.log(tl.maximum(1 - u, 1e-7)), u))
-        x += noise * temperature * NOISE_WEIGHT
+        x += target_noise(seed, position + depth, tokens) * temperature * NOISE_WEIGHT
     weights = tl.where(exists & (x > -1e30), tl.exp((x - tl.max(x)) * SHARPNESS), 0.0)
     probs = weights / tl.maximum(tl.sum(weights), 1.0)
 
@@ -183,9 +188,9 @@ def _grow_trees_kernel(
         return
     if tl.load(requests.is_chain + slot):
         rates = tl.exp2(node * tl.log2(tl.full([], CHAIN_RATE, tl.float32)))
-        _count_nodes(stats, slot, tl.where(node <= LENGTH, rates, 0.0), is_draft)
+        count_nodes(stats, slot, tl.where(node <= LENGTH, rates, 0.0), is_draft)
         above = (tl.full([LANES], 2, tl.int64) << node.to(tl.int64)) - 1
-        _store_shape(trees, slot, node, tl.maximum(node - 1, 0), node, above, NODES)
+        store_shape(trees, slot, node, tl.maximum(node - 1, 0), node, above, NODES)
         return
     temperature, seed = (
         tl.load(requests.temperature + slot),
@@ -261,8 +266,8 @@ def _grow_trees_kernel(
         node_tokens = tl.where(is_next, token, node_tokens)
         on_path = is_next | ((line >> node.to(tl.int64) & 1) != 0)
         path_tokens = tl.where(on_path, node_tokens, -1)
-    _store_shape(trees, slot, node, parents, depths, ancestors, NODES)
-    _count_nodes(stats, slot, likelihoods, is_draft)
+    store_shape(trees, slot, node, parents, depths, ancestors, NODES)
+    count_nodes(stats, slot, likelihoods, is_draft)
     tl.store(stats.lookup_masks + slot, lookup_mask)
 
 
@@ -310,7 +315,7 @@ def _chances(x: torch.Tensor, noise: torch.Tensor) -> list[float]:
     return ((SHARPNESS.value * (x - x.max())).softmax(0) * (x > -1e30)).tolist()
 
 
-def _count_nodes_reference(stats: PlanStats, slot: int, probs: list[float]) -> None:
+def count_nodes_reference(stats: PlanStats, slot: int, probs: list[float]) -> None:
     bins = -messages.BINS_PER_OCTAVE * torch.tensor(probs).clamp(min=1e-30).log2()
     bins = bins.long().clamp(0, messages.NUM_BINS - 1)
     stats.counts[slot] = bins.bincount(minlength=messages.NUM_BINS).cumsum(0)
@@ -332,7 +337,7 @@ def grow_trees_reference(
             continue
         if requests.is_chain[slot]:
             length, nodes = candidates.tokens.shape[1], range(1, out.shape[1] + 1)
-            _count_nodes_reference(
+            count_nodes_reference(
                 stats, slot, [CHAIN_RATE.value**n * (n <= length) for n in nodes]
             )
             chain = torch.arange(len(nodes) + 1)
@@ -378,7 +383,7 @@ def grow_trees_reference(
             paths.append([*paths[parent], token])
             likelihoods.append(prob)
             lookup_mask |= (following and differing[parent]) << (newest + 1)
-        _count_nodes_reference(stats, slot, likelihoods)
+        count_nodes_reference(stats, slot, likelihoods)
         stats.lookup_masks[slot] = lookup_mask
         trees.depths[slot], trees.ancestors[slot] = map(
             torch.tensor, (depths, ancestors)
