@@ -32,8 +32,7 @@ def start(family, spec, expect, **options):
 
 
 @pytest.mark.parametrize("kind", [Qwen, QwenMoe, MiMo, DeepSeek])
-def test_mtp(kind, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+def test_mtp(kind, tmp_path):
     family, spec = kind(tmp_path), mtp(speculator_options=EXACT)
     live = our_mtp(family)
     spec |= {} if kind is Qwen else SAMPLED
@@ -45,7 +44,6 @@ def test_mtp(kind, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("kind", "weights"), [(Qwen, "fp8"), (DeepSeek, "original")])
 def test_mtp_in_8_bits_with_a_shortlist(kind, weights, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     for shape in (families.SHAPE, families.QWEN):
         monkeypatch.setitem(shape, "vocab_size", 4100)
     family = kind(tmp_path)
@@ -72,8 +70,7 @@ def check_sampled_drafts(llm, oracle):
     assert best < len(drafted) / 2
 
 
-def test_a_neox_draft_keeps_its_layout_on_an_interleaved_target(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+def test_a_neox_draft_keeps_its_layout_on_an_interleaved_target(tmp_path):
     family, draft = DeepSeek(tmp_path / "target"), tiny.save_draft(tmp_path / "draft")
     with start(family, dflash(draft, speculator_options=EXACT), OURS) as llm:
         check_with_rollback(llm, Oracle(family.folder, draft), tiny.prompts(20, 3))

@@ -11,7 +11,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from tests.kernels import test_block_gemm, test_processors, test_recurrent
+from tests.kernels import test_block_gemm, test_processors
+from tests.kernels.compile_attention import compile_layer_kernels
 from tests.kernels.compile_drafters import compile_drafter_kernels
 from tests.kernels.compile_moe import compile_moe_kernels
 from tests.kernels.test_block_layout import make_inputs
@@ -30,7 +31,7 @@ from tests.kernels.test_tree import (
 )
 from tests.kernels.test_tree_attention import attention_inputs
 from vllm.model_executor.drafters.bigram import BigramKind
-from vllm.model_executor.kernels.burst import activations, overlap
+from vllm.model_executor.kernels.burst import Card, activations, overlap
 from vllm.model_executor.kernels.burst.activations import FP8, Scaled
 from vllm.model_executor.kernels.burst.block_conv import block_conv_triton
 from vllm.model_executor.kernels.burst.block_gemm import block_gemm_triton
@@ -41,8 +42,6 @@ from vllm.model_executor.kernels.burst.cache_write import (
 from vllm.model_executor.kernels.burst.head import Sketch
 from vllm.model_executor.kernels.burst.head import kernels as head
 from vllm.model_executor.kernels.burst.scaled_gemm import scaled_gemm_triton
-from vllm.v1.attention.backends.burst import split_kv, tree
-from vllm.v1.attention.backends.burst.tree import Launch, tree_attention_triton
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.layout import lay_out_triton
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.next_pass import advance_triton
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.proposals import ProposalCache
@@ -118,6 +117,7 @@ def main():
     overlap.can_overlap = lambda device: NoDevice.architecture >= 90
     for NoDevice.architecture in map(int, sys.argv[1:]):
         compile_ampere_kernels() if NoDevice.architecture == 80 else compile_kernels()
+        compile_tree_kernels()
 
 
 def compile_ampere_kernels():
@@ -139,9 +139,6 @@ def compile_ampere_kernels():
         found = head.candidates(x[:rows], Sketch.of(x), x, 1)
     head.keep_best(*found, 1)
     compile_int8_gemm(512, 128, gated=False)
-    compile_bigram_trees()
-    compile_processors()
-    compile_drafter_kernels()
     compile_moe_kernels()
 
 
@@ -194,18 +191,7 @@ def compile_draft_kernels():
     drop_pages_triton([(table, 16)], table[0, :1], Bound(4096, 16))
     look_up(*lookup_inputs([[1, 2, 1]], [[2] * 7], 15, CPU), 3, VOCAB, table[0].long())
     advance_triton(*pass_inputs(CPU))
-    compile_drafter_kernels()
     compile_moe_kernels()
-    compile_tree_kernels()
-    compile_recurrent_kernels()
-
-
-def compile_recurrent_kernels():
-    for heads, rows in (test_recurrent.QWEN, 63), (test_recurrent.NEMOTRON, 32):
-        step = test_recurrent.make_step(
-            heads, torch.bfloat16, [(rows, 9, 0, 1)], CPU, 1
-        )
-        test_recurrent.run(test_recurrent.TRITON, step)
 
 
 def compile_bigram_trees():
@@ -230,20 +216,12 @@ def compile_processors():
 
 
 def compile_tree_kernels():
-    tree.can_overlap = overlap.can_overlap
-    for dim, dtype, cache, window in [
-        (128, torch.bfloat16, FP8, None),
-        (128, torch.bfloat16, torch.bfloat16, None),
-        (256, torch.bfloat16, torch.bfloat16, 9),
-        (64, torch.float32, torch.float32, None),
-    ]:
-        query, paged, trees = attention_inputs(dim, dtype, cache, CPU)
-        shape = split_kv.Geometry.of(6, 2, dim, dtype.itemsize, CPU)
-        launch = Launch(shape, split_kv.SplitKVSchedule.allocate(shape, 256, CPU), 63)
-        tree_attention_triton(query, paged, trees, 0.1, window, query, launch)
-    split_kv.schedule_splits_triton(*paged[2:4], 63, shape, launch.splits.table)
-    for penalties in None, plan_penalties(CPU):
-        grow_trees_triton(*plan_inputs(0, 7, 15, 63, CPU), empty_stats(CPU), penalties)
+    architecture = NoDevice.architecture
+    compile_layer_kernels(Card(128, SHARED_BYTES[architecture]), architecture > 80)
+    _, paged, _ = attention_inputs(64, torch.bfloat16, torch.bfloat16, CPU)
+    penalties = plan_penalties(CPU)
+    grow_trees_triton(*plan_inputs(0, 7, 15, 63, CPU), empty_stats(CPU), penalties)
+    compile_drafter_kernels()
     compile_bigram_trees()
     compile_processors()
     inputs = allot_inputs(torch.zeros(2, 9), torch.ones(2), CPU)

@@ -12,6 +12,7 @@ from vllm.model_executor.kernels.burst import native
 ARCHITECTURES = "80", "90", "100", "120"
 # The kernels in these folders are compiled for sm_80 too, unless they need FP8.
 ON_AMPERE = "kernels/burst", "burst/verify", "drafting/select_path"
+ON_AMPERE += "backends/burst", "burst/tree"
 NEEDS_FP8 = {"_block_gemm_kernel"}
 
 

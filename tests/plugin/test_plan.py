@@ -54,7 +54,7 @@ def plan_for(target, draft, monkeypatch):
             marks=pytest.mark.cpu_only,  # vLLM counts the GPUs.
         ),
         ({}, {"enable_lora": True}, (True, True, None, 3), "LoRA"),
-        ({}, OFFLOADING, (True, False, "auto", 3), "KV connector"),
+        ({}, OFFLOADING, (True, True, "auto", 62), None),
         (
             {"verify_budget": 62},
             {"max_num_batched_tokens": 48, "max_num_seqs": 4},

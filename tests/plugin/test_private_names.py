@@ -16,6 +16,7 @@ from vllm.platforms.interface import Platform
 from vllm.platforms.portable import interpreter
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends import flash_attn, triton_attn
+from vllm.v1.attention.backends.mla import triton_mla
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.loggers import PrometheusStatLogger
@@ -90,6 +91,7 @@ def parameters(function):
         (_custom_ops, "_C.cutlass_scaled_mm(out, a, b, scale_a, scale_b, bias)"),
         (model_runner, 'getattr(draft_model, "refresh_derived_weights", None)'),
         (attention, "self.impl.forward("),
+        (triton_mla, "vllm_config = self._vllm_config\n        _reserve_attn_logits"),
         (model_runner, "**self.model_state.prepare_inputs(input_batch, "),
         (attention, "layer._k_scale_float = "),
         (attention, "layer._v_scale_float = "),

@@ -177,6 +177,27 @@ class MiMo(Family):
         return config
 
 
+def deepseek_v3(**changes):
+    shape = {key: value for key, value in SHAPE.items() if key != "head_dim"}
+    shape |= dict(
+        EXPERTS,
+        num_key_value_heads=4,
+        n_routed_experts=8,
+        n_group=2,
+        topk_group=1,
+        first_k_dense_replace=1,
+        q_lora_rank=32,
+        kv_lora_rank=32,
+        qk_nope_head_dim=32,
+        qk_rope_head_dim=32,
+        v_head_dim=32,
+        num_nextn_predict_layers=1,
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+    )
+    return hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**shape | changes))
+
+
 class DeepSeek(Family):
     """DeepSeek-V3's layers: latent attention and grouped experts."""
 
@@ -193,23 +214,7 @@ class DeepSeek(Family):
     }
 
     def whole_model(self):
-        shape = {key: value for key, value in SHAPE.items() if key != "head_dim"}
-        config = hf.DeepseekV3Config(
-            **shape | dict(EXPERTS, num_key_value_heads=4),
-            n_routed_experts=8,
-            n_group=2,
-            topk_group=1,
-            first_k_dense_replace=1,
-            q_lora_rank=32,
-            kv_lora_rank=32,
-            qk_nope_head_dim=32,
-            qk_rope_head_dim=32,
-            v_head_dim=32,
-            num_nextn_predict_layers=1,
-            scoring_func="sigmoid",
-            topk_method="noaux_tc",
-        )
-        return hf.DeepseekV3ForCausalLM(config)
+        return deepseek_v3()
 
     def published(self, tensors):
         return tensors | {

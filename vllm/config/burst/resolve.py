@@ -127,13 +127,11 @@ def _why_chains(config: VllmConfig, depth: int) -> str | None:
             config.cache_config.use_replayssm
         ),
         "states are rounded at random": config.mamba_config.enable_stochastic_rounding,
-        "the target has latent attention": target.use_mla,
         "the target's prompt attends both ways": target.is_mm_prefix_lm,
+        "kv_sharing_fast_prefill is on": config.cache_config.kv_sharing_fast_prefill,
         "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
         "microbatches are on": parallel.use_ubatching,
         "sampling is sharded by batch": parallel.enable_batch_sharded_sampling,
-        "a KV connector is on": config.kv_transfer_config
-        or config.cache_config.kv_offloading_size,
         "auxiliary outputs are on": config.aux_output_config.enabled,
     }
     return _first(causes)
@@ -293,7 +291,7 @@ def _allow_tree_graphs(config: VllmConfig, plan: EnginePlan) -> EnginePlan:
     if users_limit is not None:  # vLLM would let the widest trees exceed it.
         if compilation.max_decode_cudagraph_capture_tokens is None:
             compilation.max_decode_cudagraph_capture_tokens = users_limit
-    elif not plan.has_recurrent_layers and all(n is None for n in request_limits):
+    elif all(n is None for n in request_limits):
         compilation.max_decode_cudagraph_capture_requests = min(
             config.scheduler_config.max_num_seqs, GRAPH_ROWS[-1] // (plan.depth + 1)
         )

@@ -10,6 +10,8 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
 # The runner's kernels run in Triton's interpreter. vLLM disables Triton when it
 # finds no driver, unless the list of devices is explicitly empty.
@@ -44,8 +46,26 @@ class PortablePlatform(Platform):
         import vllm.platforms.portable.ops  # noqa: F401
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "vllm.platforms.portable.attention.PortableAttention"
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        if not attn_selector_config.use_mla:
+            return "vllm.platforms.portable.attention.PortableAttention"
+        if attn_selector_config.use_sparse or attn_selector_config.has_sliding_window:
+            raise NotImplementedError("Sparse or windowed MLA needs a GPU.")
+        return "vllm.platforms.portable.latent.PortableMLA"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(
+        cls, mla_selector_config: Any
+    ) -> type["MLAPrefillBackend"]:
+        """vLLM's layer must have one, though `PortableMLAImpl` runs prefills itself."""
+        from vllm.v1.attention.backends.mla.prefill import cpu_sdpa
+
+        return cpu_sdpa.CPUSDPAMLAPrefillBackend
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.platforms.portable import delta_net, experts, interpreter, linear  # noqa: F401
 from vllm.utils.torch_utils import set_random_seed
@@ -30,8 +31,21 @@ def replace_gpu_only_parts() -> None:
     )
 
 
+def refuse_gpu_only_features(config: VllmConfig) -> None:
+    """vLLM would fail later, with an error that does not name the feature."""
+    prefetch = config.offload_config.prefetch
+    features = {
+        "LoRA": config.lora_config,
+        "Offloading weights by offload_group_size": prefetch.offload_group_size,
+    }
+    for name, is_on in features.items():
+        if is_on:
+            raise NotImplementedError(f"{name} needs a GPU.")
+
+
 class PortableWorker(Worker):
     def init_device(self) -> None:
+        refuse_gpu_only_features(self.vllm_config)
         interpreter.install()
         replace_gpu_only_parts()
         # Some of vLLM's helpers are compiled, and tracing them would gain nothing here.

@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
 )
 from vllm.v1.worker.gpu.model_runner import BatchReqState
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import MAX_PREFILL_ROWS
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.latent import MAX_LATENT_ROWS
 from vllm.v1.worker.gpu.states import RequestState
 
 FULL = CUDAGraphMode.FULL
@@ -33,12 +34,17 @@ def _has_decode_graphs(mode: CUDAGraphMode) -> bool:
     return mode.decode_mode() == FULL and mode.separate_routine()
 
 
+def _max_request_rows(config: VllmConfig) -> int:
+    """Give the most rows of one request that our attention takes."""
+    return MAX_LATENT_ROWS if config.model_config.use_mla else MAX_PREFILL_ROWS
+
+
 def max_tree_rows(config: VllmConfig) -> int:
     """Give the rows of the largest graph with trees, or 0 if there are none."""
     compilation = config.compilation_config
     if not _has_decode_graphs(compilation.cudagraph_mode):
         return 0
-    each = min(config.model_config.max_model_len, MAX_PREFILL_ROWS)
+    each = min(config.model_config.max_model_len, _max_request_rows(config))
     num_reqs = get_plan(config.speculative_config).max_num_reqs
     rows = min(decode_cudagraph_capture_max_tokens(compilation), num_reqs * each)
     return rows if rows <= GRAPH_ROWS[-1] else rows - rows % LARGE_GRAPH_STEP
@@ -51,9 +57,13 @@ def fits_tree_graph(
 
     vLLM would launch each layer's attention from Python, and the GPU would wait.
     """
+    if config.kv_transfer_config and config.kv_transfer_config.is_kv_transfer_instance:
+        # A connector may load or save a prompt between layers, or by the forward
+        # context, and a full graph has neither.
+        return False
     if state.num_tokens > min(max_tree_rows(config), GRAPH_ROWS[-1]):
         return False
-    if state.num_scheduled_tokens.max() > MAX_PREFILL_ROWS:
+    if state.num_scheduled_tokens.max() > _max_request_rows(config):
         return False
     longest = requests.num_computed_tokens_np[state.idx_mapping_np].max()
     return state.num_draft_tokens_np is not None or longest <= MAX_PREFILL_CONTEXT
@@ -74,7 +84,7 @@ def _add_trees(manager: CudaGraphManager, num_nodes: int, max_num_reqs: int) -> 
     max_rows, first = max_tree_rows(manager.vllm_config), 1
     large = range(GRAPH_ROWS[-1] + LARGE_GRAPH_STEP, max_rows, LARGE_GRAPH_STEP)
     for rows in _up_to((*GRAPH_ROWS, *large), max_rows):
-        longest = min(max(rows, num_nodes), MAX_PREFILL_ROWS)
+        longest = min(max(rows, num_nodes), _max_request_rows(manager.vllm_config))
         # vLLM gives a dummy run as many requests as its graph has, and drafts for all
         # of them. More than `max_num_reqs` would overrun the draft's buffers.
         num_reqs = min(rows, max_num_reqs)

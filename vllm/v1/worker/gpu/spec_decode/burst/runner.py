@@ -183,10 +183,8 @@ class BurstModelRunner(GPUModelRunner):
         trimmed, self.allotment = trim_trees(
             step, state, self.step_sizes.max_rows(self.max_num_reqs), self.verifier
         )
-        if (
-            not state.decode_graph_eligible
-            and all(layers.takes_prefills for layers in self.tree_layers)
-            and graphs.fits_tree_graph(trimmed, self.req_states, self.vllm_config)
+        if not state.decode_graph_eligible and graphs.fits_tree_graph(
+            trimmed, self.req_states, self.vllm_config
         ):
             trimmed = trimmed._replace(decode_graph_eligible=True)
         return (
@@ -251,27 +249,17 @@ class BurstModelRunner(GPUModelRunner):
         if stats and input_batch.num_draft_tokens:
             # This copy precedes vLLM's copy of the tokens, so it is done when that is.
             self.report = stats.copy_into(self.report, input_batch.idx_mapping_np)
+        self._commit(num_rejected=result[2])
         return result
 
-    # 3. Commit each accepted path, before vLLM updates its own state.
+    # 3. Commit each accepted path, before a KV connector or the scheduler can know it.
 
-    def postprocess_sampled(
-        self,
-        idx_mapping: torch.Tensor,
-        sampled_tokens: torch.Tensor,
-        num_sampled: torch.Tensor,
-        num_rejected: torch.Tensor,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
+    def _commit(self, num_rejected: torch.Tensor) -> None:
         if self.timer:
             self.timer.begin("draft")
         if self.trees and (paths := self.trees.accepted):
             for layers in self.tree_layers:
                 layers.commit(paths, num_rejected)
-        super().postprocess_sampled(
-            idx_mapping, sampled_tokens, num_sampled, num_rejected, *args, **kwargs
-        )
 
     # 4. vLLM calls the speculator, in drafting/. Then the report joins the output.
 

@@ -3,11 +3,14 @@
 A node never comes before its depth, so in rising order nothing is overwritten early.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from vllm.triton_utils import tl, triton
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths
 
 COLUMNS = 2048
@@ -70,6 +73,18 @@ class Movable:
     @classmethod
     def of_rows(cls, matrix: torch.Tensor) -> "Movable":
         return cls([matrix[:, None, None]])
+
+
+def group_caches(
+    config: KVCacheConfig, caches: Mapping[str, torch.Tensor]
+) -> list[tuple[int, Movable]]:
+    """Gather the layers' caches that can move in one launch, with their KV group."""
+    alike: dict[tuple[Any, ...], dict[int, torch.Tensor]] = defaultdict(dict)
+    for index, group in enumerate(config.kv_cache_groups):
+        for cache in (caches[name] for name in group.layer_names if name in caches):
+            layout = index, cache.shape, cache.stride(), cache.dtype
+            alike[layout][cache.data_ptr()] = cache  # Layers may share a cache.
+    return [(layout[0], Movable([*same.values()])) for layout, same in alike.items()]
 
 
 def move_triton(

@@ -7,12 +7,20 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.gpu.spec_decode.burst.tree.connectors import (
+    why_connector_needs_chains,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import TreeAttention
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.latent import TreeLatentAttention
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.recurrent import TreeRecurrence
 
 # The first family that handles a layer's class gets the layer.
-FAMILIES: tuple[type[TreeLayers], ...] = TreeRecurrence, TreeAttention
+FAMILIES: tuple[type[TreeLayers], ...] = (
+    TreeRecurrence,
+    TreeLatentAttention,
+    TreeAttention,
+)
 
 
 def _target_layers(config: VllmConfig) -> dict[str, AttentionLayerBase]:
@@ -39,7 +47,7 @@ def why_no_trees(
     state = resolve_model_state_cls(config, model)
     if state not in (DefaultModelState, MambaHybridModelState):
         return f"the target prepares its own inputs, in {state.__name__}"
-    return None
+    return why_connector_needs_chains(config.kv_transfer_config)
 
 
 def build_tree_layers(

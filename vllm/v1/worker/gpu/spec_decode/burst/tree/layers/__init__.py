@@ -28,8 +28,6 @@ class TreeLayers(ABC):
     handles: ClassVar[type]
     # This replaces vLLM's model state, if the family keeps its state in another way.
     model_state: ClassVar[type[ModelState] | None] = None
-    # Says whether a short prefill can run in the same CUDA graph as trees.
-    takes_prefills: ClassVar[bool] = True
 
     def __init__(self, layers: Mapping[str, Any], inputs: TreeInputs):
         self.layers, self.trees, self.buffers = layers, inputs.trees, inputs.buffers

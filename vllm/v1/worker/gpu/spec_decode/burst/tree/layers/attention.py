@@ -1,6 +1,5 @@
 """Trees on plain attention: our kernel runs the layer, and a commit moves K and V."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -25,7 +24,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
-from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move
+from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, group_caches, move
 from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths, may_have_trees
 
 # Our kernel also takes a prefill of up to this many rows, which saves a launch a layer.
@@ -90,17 +89,9 @@ class TreeAttention(TreeLayers):
         return found and f"the target's attention has {found}"
 
     def bind(self, config: KVCacheConfig, block_tables: BlockTables) -> None:
-        """The caches of one KV group and one layout move in one launch."""
         self.block_tables = block_tables
-        alike: dict[tuple[Any, ...], dict[int, torch.Tensor]] = defaultdict(dict)
-        for index, group in enumerate(config.kv_cache_groups):
-            for name in filter(self.layers.__contains__, group.layer_names):
-                cache = self.layers[name].kv_cache
-                layout = index, cache.shape, cache.stride(), cache.dtype
-                alike[layout][cache.data_ptr()] = cache
-        self.caches = [
-            (layout[0], Movable([*caches.values()])) for layout, caches in alike.items()
-        ]
+        caches = {name: layer.kv_cache for name, layer in self.layers.items()}
+        self.caches = group_caches(config, caches)
 
     def prepare(self, batch: InputBatch | None) -> None:
         self.is_needed = batch is None or may_have_trees(batch)
