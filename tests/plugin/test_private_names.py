@@ -22,7 +22,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.gpu import cudagraph_utils, model_runner
+from vllm.v1.worker.gpu import cudagraph_utils, model_runner, structured_outputs
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode import speculator_config
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import (
@@ -60,10 +60,9 @@ def parameters(function):
         (cudagraph_utils, "self._candidates.get((num_tokens, effective_loras), [])"),
         (cudagraph_utils, "(uniform_token_count, effective_loras, num_ubatches), []"),
         (cudagraph_utils, "**model_state.prepare_dummy_inputs("),
-        (
-            StructuredOutputManager,
-            "config.num_spec_tokens_for_verification",
-        ),
+        (StructuredOutputManager, "def _get_constraint_bounds("),
+        (StructuredOutputManager, "def _masked_reasoning_ends("),
+        (structured_outputs, "def _apply_grammar_bitmask_kernel("),
         (PrometheusStatLogger, "_gauge_cls = Gauge\n    _counter_cls = Counter"),
         (Worker, "self._init_workspace_and_model_runner()"),
         (Worker, "self._maybe_get_memory_pool_context("),

@@ -1,8 +1,8 @@
 """Trees on dense latent attention (MLA), where a commit moves each token's latent.
 
 vLLM's layer divides a batch into decodes, which read the latents as they are, and
-prefills. In a step that may have trees, every short request counts as a decode, whatever
-its rows, and our kernel runs those. The backend runs long prefills, and all other steps.
+prefills. In a step that may have trees, every short request counts as a decode, and
+our kernel runs those. The backend runs long prefills, and all other steps.
 """
 
 from collections.abc import Callable, Mapping
