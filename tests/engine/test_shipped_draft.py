@@ -215,7 +215,9 @@ class TestTreesUnderABudget:
             found["accepted_tokens_total", s] for s in ("draft", "lookup")
         )
         assert own > looked_up == accepted - own > 0
-        assert drafted == verified and 0 <= found["verify_budget",] <= 6
+        assert accepted < drafted == verified < found["verified_tokens_total",]
+        assert drafted < 8 * counter(llm, "spec_decode_num_drafts")
+        assert 0 <= found["verify_budget",] <= 6
         assert found["timed_steps_total",] > 3
         seconds = [found["step_seconds_total", part] for part in PARTS]
         assert min(seconds) > 0 and sum(seconds) < time.monotonic() - STARTED

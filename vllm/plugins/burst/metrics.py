@@ -32,6 +32,7 @@ class Metrics:
             multiprocess_mode="mostrecent",
             labelnames=LABELS,
         )
+        self.verified = counter("verified_tokens", "Verified drafts, of all branches.")
         self.accepted = counter("accepted_tokens", "Accepted drafts.", "source")
         self.chains = counter(
             "chain_requests", "Requests whose custom logits processor needs a chain."
@@ -43,6 +44,7 @@ class Metrics:
             self.budget.labels(*labels).set(0)
             for source in ("draft", "lookup"):
                 self.accepted.labels(*labels, source).inc(0)
+            self.verified.labels(*labels).inc(0)
             self.chains.labels(*labels).inc(0)
 
     def record(
@@ -55,7 +57,8 @@ class Metrics:
                 self.budget.labels(*labels).set(0)
             return
         looked_up = min(stats.num_lookup_tokens, stats.num_accepted_tokens)
-        self.budget.labels(*labels).set(stats.num_verified_tokens / stats.num_drafts)
+        self.budget.labels(*labels).set(stats.num_verified_nodes / stats.num_drafts)
+        self.verified.labels(*labels).inc(stats.num_verified_nodes)
         self.accepted.labels(*labels, "lookup").inc(looked_up)
         self.accepted.labels(*labels, "draft").inc(
             stats.num_accepted_tokens - looked_up

@@ -63,6 +63,8 @@ class ReportedOutput(ModelRunnerOutput):
 
 @dataclass(slots=True)
 class BurstSpecDecodingStats(SpecDecodingStats):
+    # vLLM's own counts go by depth. This one has every branch of a tree.
+    num_verified_nodes: int = 0
     # The accepted tokens that the lookup found, and the draft had not put first.
     num_lookup_tokens: int = 0
     # The requests that have newly got a chain in place of a tree.

@@ -109,9 +109,8 @@ class BurstScheduler(Scheduler):
             return super().update_from_output(step, output)
         masks = self._accepted_lookup_masks(step, output)
         self.collapse_watch.discount(sum(mask & 0b11 > 0 for mask in masks))
-        if self.budget_controller:
-            # Scheduled drafts are only room, so those that were verified are counted.
-            output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req
+        if self.budget_controller or output.report.has_trees:
+            output.num_drafted_tokens_per_req = self._offered_depths(output)
         num_chains = self._count_new_chains(step, output)
         results = super().update_from_output(step, output)
         if self.budget_controller:
@@ -142,12 +141,28 @@ class BurstScheduler(Scheduler):
         if spec_decoding_stats is None and self.collect_stats:
             max_drafts = self.engine_plan.max_drafts
             spec_decoding_stats = BurstSpecDecodingStats.new(max_drafts)
+        if isinstance(spec_decoding_stats, BurstSpecDecodingStats):
+            spec_decoding_stats.num_verified_nodes += num_verified_tokens
         return super().make_spec_decoding_stats(
             spec_decoding_stats,
             num_draft_tokens,
             num_accepted_tokens,
-            num_verified_tokens,
+            min(num_verified_tokens, num_draft_tokens),
         )
+
+    def _offered_depths(self, output: ReportedOutput) -> list[int] | None:
+        """Count each request's drafts, so that acceptance rates compare with stock's.
+
+        Scheduled drafts are only room, so a chain counts as far as it was verified. A
+        tree counts as a chain of K would, or as its accepted path if that is longer.
+        """
+        verified, replies = output.num_verified_tokens_per_req, output.sampled_token_ids
+        if not (output.report.has_trees and verified and replies):
+            return verified
+        return [
+            max(min(num_nodes, self.engine_plan.depth), len(tokens) - 1)
+            for num_nodes, tokens in zip(verified, replies, strict=True)
+        ]
 
     def _count_new_chains(self, step: SchedulerOutput, output: ReportedOutput) -> int:
         """Count the requests with a custom processor whose first drafts these were."""
