@@ -5,6 +5,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
+from tests.support import SMOLLM2
+from vllm.config.burst.plan import get_plan
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.drafters.shipped import FOLDERS, SHIPPED_DRAFTS, with_backbone
 
 
@@ -32,6 +35,20 @@ def test_a_lost_file_is_made_again(name):
     }
     weights.unlink()
     assert (SHIPPED_DRAFTS[name] / weights.name).read_bytes() == whole
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.usefixtures("downloaded_smollm2")
+def test_a_name_is_a_whole_speculative_config(name):
+    flags = EngineArgs(SMOLLM2, speculative_config={"model": f"burst:{name}"})
+    spec = flags.create_engine_config().speculative_config
+    assert spec.model == str(SHIPPED_DRAFTS[name]) and get_plan(spec).depth == 7
+    assert spec.speculator_config.label.lower() == name
+
+
+def test_an_unknown_name_is_refused(target):
+    with pytest.raises(ValueError, match="The shipped ones are burst:dflash, "):
+        EngineArgs(target, spec_model="burst:medusa").create_engine_config()
 
 
 def test_a_head_trained_again_is_not_served_from_the_cache(tmp_path):

@@ -123,6 +123,12 @@ class BurstDFlashConfig(BurstConfig, DFlashSpeculatorConfig):  # type: ignore[mi
         return DraftDescription.parse(spec.draft_model_config.hf_config)
 
     @classmethod
+    def resolve_num_speculative_tokens(cls, spec: "SpeculativeConfig") -> None:
+        super().resolve_num_speculative_tokens(spec)
+        if spec.num_speculative_tokens is None and (depth := cls(spec).trained_depth):
+            spec.num_speculative_tokens = depth
+
+    @classmethod
     def apply_options(cls, spec: "SpeculativeConfig") -> None:
         """Refuse a draft that does not fit its target before any weight is read."""
         super().apply_options(spec)
@@ -147,11 +153,16 @@ class BurstDFlashConfig(BurstConfig, DFlashSpeculatorConfig):  # type: ignore[mi
         beyond_depth = self.num_speculative_tokens - plan.depth if plan else 0
         return super().num_query_tokens - beyond_depth
 
+    @property
+    def trained_depth(self) -> int:
+        """Give the drafts of a block in training, or 0 if the config does not say."""
+        block_size = trained_block_size(self.spec_config.draft_model_config) or 0
+        return block_size if self.sample_from_anchor else max(block_size - 1, 0)
+
     def choose_depth(self) -> int:
         """Attention within a block is two-way, so a longer one spoils every row."""
         spec, asked = self.spec_config, self.num_speculative_tokens
-        block_size = trained_block_size(spec.draft_model_config) or 0
-        trained = block_size if self.sample_from_anchor else block_size - 1
+        trained = self.trained_depth
         # Synthetic verification has a rate for each of the K positions.
         if spec.rejection_sample_method == "synthetic" or not 0 < trained < asked:
             return asked
@@ -160,7 +171,7 @@ class BurstDFlashConfig(BurstConfig, DFlashSpeculatorConfig):  # type: ignore[mi
             "draft was trained for (its block_size is %d).",
             asked,
             trained,
-            block_size,
+            trained_block_size(spec.draft_model_config),
         )
         return trained
 

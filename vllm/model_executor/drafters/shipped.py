@@ -18,6 +18,7 @@ TARGET_FILES = (
     *("config.json", "generation_config.json", "model.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 )
+PREFIX = "burst:"
 FOLDERS = {
     name.lower(): Path(__file__).parent / f"checkpoints/SmolLM2-135M-Instruct-{name}"
     for name in ("DFlash", "DFlash2", "DSpark")
@@ -74,3 +75,13 @@ def shipped_config(name: str) -> dict[str, Any]:
         "model": str(SHIPPED_DRAFTS[name]),
         "num_speculative_tokens": 7,
     }
+
+
+def find_draft(model: str) -> str:
+    """Give the folder for a name such as "burst:dflash". Other names stay."""
+    if not model.startswith(PREFIX):
+        return model
+    if (name := model.removeprefix(PREFIX)) not in FOLDERS:
+        known = ", ".join(PREFIX + name for name in FOLDERS)
+        raise ValueError(f"There is no draft {model!r}. The shipped ones are {known}.")
+    return str(SHIPPED_DRAFTS[name])

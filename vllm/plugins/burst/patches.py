@@ -108,7 +108,12 @@ def _review_config(
 ) -> VllmConfig:
     """Before any worker starts, say why stock serves, or check the draft's files."""
     from vllm.model_executor.drafters.checkpoint import check_folder
+    from vllm.model_executor.drafters.shipped import find_draft
 
+    flags.spec_model = flags.spec_model and find_draft(flags.spec_model)
+    given = flags.speculative_config or {}
+    if isinstance(given.get("model"), str):
+        flags.speculative_config = given | {"model": find_draft(given["model"])}
     try:
         config = create(flags, *args, **kwargs)
     finally:  # vLLM has now fetched the draft's config, and may have tripped on it.
