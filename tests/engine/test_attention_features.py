@@ -5,7 +5,16 @@ import torch
 import transformers as hf
 
 from tests.support import tiny
-from tests.support.engines import ON_GPU, dflash, engine, generate, greedy, replies
+from tests.support.engines import (
+    ON_GPU,
+    OURS,
+    RETRIEVAL,
+    dflash,
+    engine,
+    generate,
+    greedy,
+    replies,
+)
 from tests.support.families import FULL, SHAPE, SLIDING, MiMo
 from tests.support.oracle import Oracle
 from vllm.entrypoints.burst.counters import read_acceptance
@@ -32,7 +41,9 @@ def sinks_in_every_layer(folder):
 def soft_cap(folder):
     """The cap is low enough to change most weights."""
     config = hf.Gemma2Config(
-        **WINDOWS, attn_logit_softcapping=1.0, query_pre_attn_scalar=16
+        **WINDOWS | dict(tie_word_embeddings=True),
+        attn_logit_softcapping=1.0,
+        query_pre_attn_scalar=16,
     )
     return saved(hf.Gemma2ForCausalLM, config, folder)
 
@@ -43,20 +54,33 @@ def shared_kv(folder):
     return saved(hf.Gemma4ForCausalLM, config, folder)
 
 
+def four_likely(tensors):
+    """A tied head stays small, or each token would predict itself."""
+    if "lm_head.weight" in tensors:
+        return tiny.four_likely(tensors)
+    tiny.four_likely({"lm_head.weight": tensors["model.embed_tokens.weight"].div_(9)})
+    return tensors
+
+
 @pytest.mark.parametrize(
     "make", [sinks_and_narrow_values, sinks_in_every_layer, soft_cap, shared_kv]
 )
 def test_trees(make, tmp_path):
     target, served = make(tmp_path / "target")
     for folder in {target, served}:
-        tiny.rewrite(folder, tiny.four_likely)
+        tiny.rewrite(folder, four_likely)
     draft, prompts = tiny.save_draft(tmp_path / "draft"), tiny.prompts(40, 3)
     spec = dflash(draft, 3, speculator_options={"verify_budget": 20})
-    with engine(served, spec, skip_tokenizer_init=True) as llm:
+    live = OURS
+    if make is soft_cap:  # vLLM's Gemma 2 gives no features for a draft.
+        spec, live = spec | dict(method="ngram", model=None), RETRIEVAL
+    with engine(served, spec, live, skip_tokenizer_init=True) as llm:
         assert llm.collective_rpc("has_trees") == [True]
         outputs = generate(llm, prompts, greedy(30))
         assert read_acceptance(llm).tokens_a_step > 1.5
     oracle = Oracle(target)
+    oracle.target.set_attn_implementation("eager")  # The others ignore a soft cap.
+    assert all(len(set(reply)) > 1 for reply in replies(outputs))
     same = [
         torch.tensor(oracle.greedy(prompt, reply)) == torch.tensor(reply)
         for prompt, reply in zip(prompts, replies(outputs), strict=True)

@@ -99,6 +99,15 @@ def test_other_families(make, budget, draft, tmp_path):
     with engine(target, spec, graphs=True, **options) as llm:
         assert llm.collective_rpc("has_trees") == [True]
         check_text(llm, target)
+        if budget == "auto":  # A prefill in a graph saves its state at a block's end.
+            [prompt] = tiny.prompts(BLOCK + 20, seed=3)
+            llm.collective_rpc("count_replays")
+            first = generate(llm, [prompt], greedy(1))
+            assert llm.collective_rpc("take_replays")[0]["target"]
+            [again] = outputs = generate(llm, [prompt], greedy(12))
+            assert first[0].num_cached_tokens == 0 and again.num_cached_tokens == BLOCK
+            [reply] = replies(outputs)
+            assert Oracle(target).greedy(prompt, reply) == reply
         assert read_acceptance(llm).tokens_a_step > 1.5
 
 

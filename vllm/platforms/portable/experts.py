@@ -1,14 +1,17 @@
-"""Mixture-of-experts layers in PyTorch, for unquantized SiLU experts."""
+"""Mixture-of-experts layers in PyTorch, for unquantized SiLU experts and gpt-oss's."""
 
 from typing import Any
 
 import torch
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
+from vllm.model_executor.layers.activation import SiluAndMul, SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
+
+ACTIVATIONS = {MoEActivation.SILU: SiluAndMul, MoEActivation.SWIGLUOAI: SwigluOAIAndMul}
 
 
 @UnquantizedFusedMoEMethod.register_oot
@@ -18,17 +21,17 @@ class PortableExperts(UnquantizedFusedMoEMethod):
         return False
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        plain = layer.activation == MoEActivation.SILU and not (
-            self.moe.has_bias
-            or layer.apply_router_weight_on_input
+        plain = layer.activation in ACTIVATIONS and not (
+            layer.apply_router_weight_on_input
             or layer.expert_map is not None
             or getattr(layer, "swiglu_limit", None)
         )
         if not plain:
             raise NotImplementedError(
-                "Without a GPU, experts must be plain SiLU ones, with no bias, clamp "
-                "or expert parallelism."
+                "Without a GPU, experts must be gpt-oss's or SiLU ones with no clamp, "
+                "and have no expert parallelism."
             )
+        self.activate = ACTIVATIONS[layer.activation]().forward_native
 
     def forward_native(
         self,
@@ -43,7 +46,10 @@ class PortableExperts(UnquantizedFusedMoEMethod):
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in topk_ids[topk_ids >= 0].unique():
             tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
-            gate, up = linear(x[tokens], layer.w13_weight[expert]).chunk(2, 1)
-            result = linear(silu(gate) * up, layer.w2_weight[expert])
+            first, second = None, None
+            if self.moe.has_bias:
+                first, second = layer.w13_bias[expert], layer.w2_bias[expert]
+            inner = linear(x[tokens], layer.w13_weight[expert], first)
+            result = linear(self.activate(inner), layer.w2_weight[expert], second)
             total.index_add_(0, tokens, result * topk_weights[tokens, choices, None])
         return total.to(x.dtype)
