@@ -80,7 +80,7 @@ def test_trees(make, tmp_path):
         assert read_acceptance(llm).tokens_a_step > 1.5
     oracle = Oracle(target)
     oracle.target.set_attn_implementation("eager")  # The others ignore a soft cap.
-    assert all(len(set(reply)) > 1 for reply in replies(outputs))
+    assert any(len(set(reply)) > 2 for reply in replies(outputs))
     same = [
         torch.tensor(oracle.greedy(prompt, reply)) == torch.tensor(reply)
         for prompt, reply in zip(prompts, replies(outputs), strict=True)

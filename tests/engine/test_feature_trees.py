@@ -98,6 +98,15 @@ def test_mtp_on_a_hybrid_under_preemption(tmp_path):
         assert counter(llm, "num_preemptions") > 0
 
 
+@pytest.mark.cpu_only  # No backend has MLA in fp32 on a GPU.
+def test_mtp_on_latent_attention(tmp_path):
+    family = predictable(families.DeepSeek(tmp_path))
+    options, spec = SMALL | family.engine_options, mtp(speculator_options=UNROUNDED)
+    expected = plain(family.folder, **options)
+    with engine(family.folder, spec, our_mtp(family), graphs=True, **options) as llm:
+        assert serve(llm, family) == expected
+
+
 @pytest.fixture(scope="module")
 def windowed_replies(predictable_pair):
     return plain(predictable_pair[0], **SMALL)

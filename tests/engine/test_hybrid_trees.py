@@ -100,7 +100,7 @@ def test_other_families(make, budget, draft, tmp_path):
         assert llm.collective_rpc("has_trees") == [True]
         check_text(llm, target)
         if budget == "auto":  # A prefill in a graph saves its state at a block's end.
-            [prompt] = tiny.prompts(BLOCK + 20, seed=3)
+            [prompt] = tiny.prompts(BLOCK + 4, seed=3)
             llm.collective_rpc("count_replays")
             first = generate(llm, [prompt], greedy(1))
             assert llm.collective_rpc("take_replays")[0]["target"]

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from tests.support import tiny
 from tests.support.engines import configure, dflash
 from tests.support.families import DeepSeek, MiMo
 from vllm.config import KVTransferConfig, SpeculativeConfig
@@ -26,8 +27,8 @@ OFFLOADING = dict(kv_offloading_size=1)
 @pytest.fixture
 def plan_for(target, draft, monkeypatch):
     def plan_for(options=None, spec=None, on_gpu=True, sm=90, **flags):
-        card = dict(is_cuda=lambda: on_gpu, supports_fp8=lambda: sm >= 89)
-        platform = Mock(wraps=resolve.current_platform, **card)
+        monkeypatch.setattr(resolve, "_has_gpu", lambda: on_gpu)
+        platform = Mock(wraps=resolve.current_platform, supports_fp8=lambda: sm >= 89)
         monkeypatch.setattr(resolve, "current_platform", platform)
         spec = {"speculator_options": options} | (spec or {})
         config = configure(target, draft, spec=spec, **flags)
@@ -73,7 +74,9 @@ def test_defaults_and_limits(plan_for, options, flags, expected, cause):
     plan = plan_for(options, **flags)
     got = plan.options.context_lookup, plan.options.token_trees
     assert (*got, plan.options.verify_budget, plan.max_drafts) == expected
-    log = "\n".join(plan.describe(plan.max_drafts, plan.causes.get("token_trees")))
+    log = str(
+        [*map(str, plan.describe(plan.max_drafts, plan.causes.get("token_trees")))]
+    )
     assert cause in log if cause else "since" not in log
 
 
@@ -212,10 +215,11 @@ def test_several_mtp_layers_keep_their_depth(tmp_path, monkeypatch):
     assert not spec.use_multi_module_mtp()
 
 
-def test_mtp_with_latent_attention_keeps_its_depth(tmp_path):
+def test_sparse_latent_attention_is_never_sized_for_trees(tmp_path):
     given = {"speculator_options": {"verify_budget": "auto"}}
-    spec = configure(DeepSeek(tmp_path).folder, None, 3, "mtp", given)
-    assert "MTP layer's latent attention" in get_plan(spec).causes["token_trees"]
+    target = tiny.edit(DeepSeek(tmp_path).folder, {"index_topk": 64})
+    spec = configure(target, None, 3, "mtp", given)
+    assert "latent attention is sparse" in get_plan(spec).causes["token_trees"]
     assert spec.num_speculative_tokens == 3
 
 

@@ -123,12 +123,6 @@ class BurstDFlashConfig(BurstConfig, DFlashSpeculatorConfig):  # type: ignore[mi
         return DraftDescription.parse(spec.draft_model_config.hf_config)
 
     @classmethod
-    def resolve_num_speculative_tokens(cls, spec: "SpeculativeConfig") -> None:
-        super().resolve_num_speculative_tokens(spec)
-        if spec.num_speculative_tokens is None and (depth := cls(spec).trained_depth):
-            spec.num_speculative_tokens = depth
-
-    @classmethod
     def apply_options(cls, spec: "SpeculativeConfig") -> None:
         """Refuse a draft that does not fit its target before any weight is read."""
         super().apply_options(spec)
@@ -224,8 +218,6 @@ class BurstMTPConfig(BurstFeatureConfig, MTPSpeculatorConfig):  # type: ignore[m
     def why_own_depth(self) -> str | None:
         if self.spec_config.num_mtp_modules() > 1:  # vLLM's K decides how many draft.
             return "the target has several MTP layers"
-        if self.spec_config.target_model_config.use_mla:
-            return "the MTP layer's latent attention takes no steps of uneven size"
         return None
 
 

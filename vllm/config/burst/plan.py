@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.config.burst.options import Options
 
@@ -13,6 +13,18 @@ if TYPE_CHECKING:
 # The speculative config carries the result to every process under this name. It is
 # an `EnginePlan`, or else a string that says why stock vLLM serves the engine.
 RESULT = "burst_plan"
+
+
+class State(NamedTuple):
+    """What an engine gets for one option, and why it is off or lower than asked."""
+
+    name: str
+    value: str
+    cause: str | None = None
+
+    def __str__(self) -> str:
+        since = f", since {self.cause}" if self.cause else ""
+        return f"{self.name}: {self.value}{since}"
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,7 @@ class EnginePlan:
             # A schedule tells vLLM that K varies, so it does not pad requests to K.
             spec.num_speculative_tokens_per_batch_size = [(1, 1, num_drafts)]
 
-    def describe(self, max_drafts: int, why_chains: str | None) -> list[str]:
+    def describe(self, max_drafts: int, why_chains: str | None) -> list[State]:
         """Give the log's lines. The runner adds what it found in the target."""
         budget = f"{max_drafts} drafts a request"
         states = {
@@ -51,10 +63,7 @@ class EnginePlan:
             "verify_budget": f"auto, 0 to {budget}" if self.has_auto_budget else budget,
         }
         causes = {**self.causes, "token_trees": why_chains}
-        return [
-            f"{name}: {state}" + (f", since {causes[name]}" if causes.get(name) else "")
-            for name, state in states.items()
-        ]
+        return [State(name, value, causes.get(name)) for name, value in states.items()]
 
 
 def find_plan(spec: "SpeculativeConfig | None") -> EnginePlan | None:

@@ -127,6 +127,9 @@ def _why_chains(config: VllmConfig, depth: int) -> str | None:
             config.cache_config.use_replayssm
         ),
         "states are rounded at random": config.mamba_config.enable_stochastic_rounding,
+        # Such layers size their own state by K as they are built.
+        "the target's latent attention is sparse": target.use_mla
+        and hasattr(target.hf_text_config, "index_topk"),
         "the target's prompt attends both ways": target.is_mm_prefix_lm,
         "kv_sharing_fast_prefill is on": config.cache_config.kv_sharing_fast_prefill,
         "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
@@ -186,10 +189,15 @@ def _room_for_drafts(config: VllmConfig, max_num_tokens: int) -> tuple[int, str]
     return rows[limit] - 1, f"{limit} leaves no room for more"
 
 
+def _has_gpu() -> bool:
+    """`vllm-burst explain` gives the portable platform a card's capability."""
+    return current_platform.is_cuda() or bool(current_platform.get_device_capability())
+
+
 def _choose_draft_formats(options: Options) -> Options:
     """Without a GPU, the original weights and the full head are the fast ones."""
     weights, head = options.draft_weights, options.draft_head
-    on_gpu = current_platform.is_cuda()
+    on_gpu = _has_gpu()
     has_fp8 = on_gpu and current_platform.supports_fp8()
     if weights == "fp8" and on_gpu and not has_fp8:
         raise ValueError('This GPU has no FP8. Set draft_weights to "int8".')
@@ -209,7 +217,7 @@ def _make_plan(
     budget, scheduler = asked.verify_budget, config.scheduler_config
 
     # What the user left out is on where it can work, and is known to gain.
-    no_gpu = not current_platform.is_cuda() and given.get("verify_budget") is None
+    no_gpu = not _has_gpu() and given.get("verify_budget") is None
     by_default = "there is no GPU" if no_gpu else _why_draft_chains(spec)
     causes: dict[str, str | None] = {}
     for name in ("context_lookup", "token_trees"):

@@ -23,7 +23,6 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.burst import graphs
-from vllm.v1.worker.gpu.spec_decode.burst.drafting.chain_attention import ChainAttention
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import (
     PlanningSpeculator,
     VerifiedStep,
@@ -33,6 +32,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
 from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
 from vllm.v1.worker.gpu.spec_decode.burst.tree.support import (
+    build_draft_layers,
     build_tree_layers,
     why_no_trees,
 )
@@ -56,6 +56,7 @@ class BurstModelRunner(GPUModelRunner):
         self.plan = get_plan(self.spec)
         self.trees: TokenTrees | None = None
         self.tree_layers: list[TreeLayers] = []
+        self.draft_layers: list[TreeLayers] = []
         self.step_sizes: StepSizes | None = None  # Only the auto budget has them.
         self.timer = StepTimer(self.device) if self.plan.options.time_steps else None
         # These two last for one step.
@@ -75,10 +76,9 @@ class BurstModelRunner(GPUModelRunner):
         plan, spec, speculator = self.plan, self.spec, self.speculator
         why_chains = plan.causes.get("token_trees")
         if speculator and not why_chains:
+            drafting = speculator.target_sized_layers
             why_chains = why_no_trees(
-                self.vllm_config, self.model, self.device
-            ) or ChainAttention.why_not_all(
-                speculator.target_sized_layers.values(), self.device
+                self.vllm_config, self.model, drafting, self.device
             )
         if plan.has_auto_budget and speculator:
             self.step_sizes = StepSizes.of(plan, has_trees=not why_chains)
@@ -112,8 +112,7 @@ class BurstModelRunner(GPUModelRunner):
             max_rows = min(max_rows, budget)
         inputs = TreeInputs(self.trees.trees, self.input_buffers, max_rows)
         self.tree_layers = build_tree_layers(self.vllm_config, self.model, inputs)
-        if draft_layers := speculator.target_sized_layers:
-            self.tree_layers.append(ChainAttention(draft_layers, inputs))
+        self.draft_layers = build_draft_layers(speculator.target_sized_layers, inputs)
 
     def _size_for_chains(self) -> None:
         """The warm-up and the graphs of trees would take memory from the KV cache."""
@@ -140,7 +139,7 @@ class BurstModelRunner(GPUModelRunner):
             f"{'Triton kernels' if self.device.type == 'cuda' else 'PyTorch path'}. "
             "Set VLLM_BURST=0 for stock.",
             *speculator.describe(),
-            *self.plan.describe(self.num_speculative_steps, why_chains),
+            *map(str, self.plan.describe(self.num_speculative_steps, why_chains)),
         ]
         logger.info("%s", "\n  ".join(lines))
 
@@ -229,7 +228,7 @@ class BurstModelRunner(GPUModelRunner):
     def _prepare_trees(self, batch: InputBatch | None) -> None:
         if self.trees:
             self.trees.assign_positions(batch)
-            for layers in self.tree_layers:
+            for layers in *self.tree_layers, *self.draft_layers:
                 layers.prepare(batch)
 
     # 2. Verify the drafts. vLLM calls verify/sampler.py from `sample`.

@@ -30,6 +30,8 @@ from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths, may_have_tree
 # Our kernel also takes a prefill of up to this many rows, which saves a launch a layer.
 # It is a guess at where the backend's own kernel would gain more.
 MAX_PREFILL_ROWS = 1024
+# A tile of wider heads would not fit in the shared memory of every card.
+MAX_HEAD_SIZE = 256
 # Our kernel computes what these do. A subclass may compute something else.
 KNOWN_IMPLS = (
     *("FlashAttentionImpl", "FlashAttentionDiffKVImpl", "PortableAttentionImpl"),
@@ -80,7 +82,9 @@ class TreeAttention(TreeLayers):
         features = {
             "ALiBi": getattr(impl, "alibi_slopes", None) is not None,
             "chunks": getattr(impl, "chunk_lookback", -1) >= 0,
-            "heads wider than 256": max(layer.head_size, layer.head_size_v) > 256,
+            f"heads wider than {MAX_HEAD_SIZE}": (
+                max(layer.head_size, layer.head_size_v) > MAX_HEAD_SIZE
+            ),
             f"a {layer.kv_cache_dtype} cache in a form that our kernel cannot read": (
                 not has_plain_cache(layer, device)
             ),

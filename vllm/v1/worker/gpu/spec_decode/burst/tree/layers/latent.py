@@ -53,6 +53,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths, may_have_tree
 # Our kernel takes a prefill of up to this many rows, as FlashMLA's decode kernel does.
 # Reading latents takes about three times the arithmetic of a prefill's own attention.
 MAX_LATENT_ROWS = 128
+LATENT_BACKENDS = "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"
 # Our kernel computes what these do. A subclass may compute something else.
 KNOWN_IMPLS = (
     "vllm.platforms.portable.latent.PortableMLAImpl",
@@ -97,6 +98,13 @@ class TreeLatentBuilder(MLACommonMetadataBuilder[MLACommonMetadata[Any]]):
             kv_cache_spec, layer_names, vllm_config, device, self.stock.metadata_cls
         )
         self.chunked_prefill_workspace = self.stock.chunked_prefill_workspace
+        self.supports_draft_decode_metadata_update = (
+            self.stock.supports_draft_decode_metadata_update
+        )
+
+    def update_draft_decode_metadata(self, metadata: MLACommonMetadata[Any]) -> None:
+        """A draft's later passes have one row a request, so the backend runs them."""
+        self.stock.update_draft_decode_metadata(metadata)
 
     def build(
         self,
@@ -167,7 +175,7 @@ class TreeLatentAttention(TreeLayers):
         if f"{impl.__module__}.{impl.__qualname__}" not in KNOWN_IMPLS:
             return (
                 f"the attention backend is {layer.attn_backend.get_name()} (trees need "
-                "FLASH_ATTN_MLA, FLASHMLA, FLASHINFER_MLA or TRITON_MLA)"
+                f"one of {', '.join(LATENT_BACKENDS)})"
             )
         return None
 
