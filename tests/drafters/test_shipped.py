@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.support import SMOLLM2
+from tests.support.engines import configure
 from vllm.config.burst.plan import get_plan
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.drafters.shipped import FOLDERS, SHIPPED_DRAFTS, with_backbone
@@ -37,10 +38,12 @@ def test_a_lost_file_is_made_again(name):
     assert (SHIPPED_DRAFTS[name] / weights.name).read_bytes() == whole
 
 
-@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.parametrize(
+    ("name", "method"), [("dflash", "dflash"), ("dflash2", None), ("dspark", None)]
+)
 @pytest.mark.usefixtures("downloaded_smollm2")
-def test_a_name_is_a_whole_speculative_config(name):
-    flags = EngineArgs(SMOLLM2, speculative_config={"model": f"burst:{name}"})
+def test_a_name_is_a_whole_speculative_config(name, method):
+    flags = EngineArgs(SMOLLM2, spec_model=f"burst:{name}", spec_method=method)
     spec = flags.create_engine_config().speculative_config
     assert spec.model == str(SHIPPED_DRAFTS[name]) and get_plan(spec).depth == 7
     assert spec.speculator_config.label.lower() == name
@@ -48,7 +51,7 @@ def test_a_name_is_a_whole_speculative_config(name):
 
 def test_an_unknown_name_is_refused(target):
     with pytest.raises(ValueError, match="The shipped ones are burst:dflash, "):
-        EngineArgs(target, spec_model="burst:medusa").create_engine_config()
+        configure(target, "burst:medusa")
 
 
 def test_a_head_trained_again_is_not_served_from_the_cache(tmp_path):

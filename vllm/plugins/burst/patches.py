@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm import ModelRegistry
-from vllm.config import VllmConfig
-from vllm.config.burst.methods import BurstConfig
+from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.config.burst.methods import BurstConfig, BurstDFlashConfig
 from vllm.config.burst.options import is_enabled
 from vllm.config.burst.plan import find_plan, why_stock, with_vllm_k
 from vllm.config.burst.resolve import draft_load_format, resolve_plan
@@ -28,6 +28,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.spec_decode.burst.messages import BurstSpecDecodingStats
 from vllm.v1.spec_decode.burst.step_sizes import GRAPH_ROWS
 from vllm.v1.worker.gpu.spec_decode import speculator_config
+from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.worker_base import WorkerBase
 
 SCHEDULERS = "vllm.v1.core.sched.burst"
@@ -73,6 +74,14 @@ def _resolve_plan(post_init: Callable[..., None], config: VllmConfig) -> None:
     if config.model_config is not None and not config.model_config.is_submodel_config:
         resolve_plan(config)
     post_init(config)
+
+
+def _default_k(resolve: Callable[..., None], spec: SpeculativeConfig) -> None:
+    """vLLM asks the method's config for K, before the architecture has named ours."""
+    resolve(spec)
+    is_ours = spec.draft_model_config.architecture in DRAFT_ARCHITECTURES
+    if spec.num_speculative_tokens is None and is_ours:
+        spec.num_speculative_tokens = BurstDFlashConfig(spec).trained_depth or None
 
 
 def _graph_query_lens(
@@ -179,6 +188,7 @@ def _patch_runner(
 
 
 PATCHES = (
+    Patch(DFlashSpeculatorConfig, "resolve_num_speculative_tokens", _default_k),
     Patch(VllmConfig, "__post_init__", _resolve_plan),
     Patch(VllmConfig, "get_decode_cudagraph_query_lens", _graph_query_lens),
     Patch(type(current_platform), "_align_hybrid_block_size", _size_state_pages),
