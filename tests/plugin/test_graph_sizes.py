@@ -27,8 +27,9 @@ def build(target, draft, monkeypatch):
         type(current_platform), "support_static_graph_mode", lambda _: True
     )
 
-    def build(max_num_seqs=128, **compilation):
-        spec = dflash(draft, 7, speculator_options={"verify_budget": "auto"})
+    def build(max_num_seqs=128, has_trees=True, **compilation):
+        options = {"verify_budget": "auto", "token_trees": has_trees}
+        spec = dflash(draft, 7, speculator_options=options)
         config = EngineArgs(
             target,
             speculative_config=spec,
@@ -42,7 +43,7 @@ def build(target, draft, monkeypatch):
         manager = cudagraph_utils.CudaGraphManager(config, DEVICE, mode, widths)
         plan = get_plan(config.speculative_config)
         graphs.add_step_sizes(
-            manager, sizes := StepSizes.of(plan, True), plan.max_num_reqs
+            manager, sizes := StepSizes.of(plan, has_trees), plan.max_num_reqs
         )
         manager._graphs_captured = True
         return SimpleNamespace(config=config, manager=manager, sizes=sizes)
@@ -59,6 +60,16 @@ def test_every_choice_has_a_graph_of_its_size(build):
             assert graph.cg_mode == FULL
             assert graph.num_tokens == total or total == requests * 63
     assert total == 1024
+
+
+def test_chains_have_graphs_as_large_as_trees_do(build):
+    engine = build(256, has_trees=False)
+    assert engine.manager.dispatch(256, 2048, 8, 0, 8).cg_mode == FULL
+    for rows in range(65, 2049):
+        graph = engine.manager.dispatch(65, rows, None, 0, None)
+        assert graph.cg_mode == PIECEWISE and graph.num_tokens < 1.25 * rows
+    limited = build(has_trees=False, max_prefill_cudagraph_capture_tokens=128).manager
+    assert limited.dispatch(1, 129, None, 0, None).cg_mode == CUDAGraphMode.NONE
 
 
 @pytest.mark.parametrize("prefill", [30, 200, 1000])

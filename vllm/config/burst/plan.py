@@ -40,7 +40,7 @@ class EnginePlan:
     has_recurrent_layers: bool
     # By the name of an option: why it is off, or lower than the user asked.
     causes: Mapping[str, str]
-    # True if trees have raised vLLM's limit on the size of a CUDA graph.
+    # True if the budget has raised vLLM's limit on the size of a CUDA graph.
     has_larger_graphs: bool = False
 
     @property

@@ -286,17 +286,27 @@ def _why_stock_retrieves(spec: SpeculativeConfig, plan: EnginePlan) -> str | Non
     return None
 
 
-def _allow_tree_graphs(config: VllmConfig, plan: EnginePlan) -> EnginePlan:
+def _allow_larger_graphs(config: VllmConfig, plan: EnginePlan) -> EnginePlan:
     """On most cards vLLM's graphs stop at 512 rows, and larger steps run eagerly."""
     compilation = config.compilation_config
     sizes = compilation.cudagraph_capture_sizes or []
     users_limit = max(sizes, default=compilation.max_cudagraph_capture_size)
+    defaults = current_platform.get_cudagraph_capture_defaults(config)
     request_limits = (
         compilation.decode_cudagraph_capture_request_sizes,
         compilation.max_decode_cudagraph_capture_requests,
-        current_platform.get_cudagraph_capture_defaults(config).max_decode_requests,
+        defaults.max_decode_requests,
     )
-    if users_limit is not None:  # vLLM would let the widest trees exceed it.
+    prefill_limits = (
+        users_limit,
+        compilation.prefill_cudagraph_capture_token_sizes,
+        compilation.max_prefill_cudagraph_capture_tokens,
+        defaults.max_prefill_tokens,
+    )
+    if not plan.options.token_trees and all(n is None for n in prefill_limits):
+        # With no trees, a step with a prefill has only vLLM's piecewise graphs.
+        compilation.max_prefill_cudagraph_capture_tokens = GRAPH_ROWS[-1]
+    if users_limit is not None:  # vLLM would let the widest steps exceed it.
         if compilation.max_decode_cudagraph_capture_tokens is None:
             compilation.max_decode_cudagraph_capture_tokens = users_limit
     elif all(n is None for n in request_limits):
@@ -319,6 +329,6 @@ def resolve_plan(config: VllmConfig) -> None:
         result = _why_stock_retrieves(spec, result) or result
     if isinstance(result, EnginePlan):
         result.set_vllm_k(spec, result.max_drafts)
-        if result.has_auto_budget and result.options.token_trees:
-            result = _allow_tree_graphs(config, result)
+        if result.has_auto_budget:
+            result = _allow_larger_graphs(config, result)
     setattr(spec, RESULT, result)
