@@ -108,11 +108,13 @@ def warm_up(llm, prompts, cases, stop):
         serve(llm, prompts, case, stop)
 
 
-def check_defaults(llm):
+def check_defaults(llm, has_trees):
     speculator = runner_of(llm).speculator
     budget = llm.llm_engine.engine_core.engine_core.scheduler.budget_controller.budget
-    assert speculator.planner.has_lookup and budget.sizes.has_trees
-    assert speculator.head.shortlist and speculator.weight_format == "fp8"
+    assert budget.sizes.has_trees == has_trees
+    if hasattr(speculator, "model"):
+        assert speculator.planner.has_lookup and speculator.head.shortlist
+        assert speculator.weight_format == "fp8"
 
 
 def register_widened_hybrids():
@@ -218,7 +220,7 @@ class Comparison:
         for name, engine in engines.items():
             engine.result()
             if self.pair.sides[name].is_ours:
-                engine.call(check_defaults)
+                engine.call(check_defaults, self.pair.has_trees)
             if self.pair.is_hybrid:
                 self.room[name] = engine.call(requests_that_fit)
 

@@ -52,6 +52,7 @@ class Pair(NamedTuple):
     # The least share of the greedy tokens that the small model must choose too.
     min_agreement: float = 0.9
     is_hybrid: bool = False
+    has_trees: bool = True
 
 
 SAMPLED = SAMPLINGS["top-k and top-p"]
@@ -60,7 +61,9 @@ SAMPLING = {
     "sampled": SAMPLED,
     "temperature 1": SAMPLINGS["top-p"],
     "repetition penalty": SAMPLED | {"repetition_penalty": 1.05},
+    "presence penalty": SAMPLED | {"presence_penalty": 1.5},
 }
+PENALTIES = "repetition", "presence"
 FP8_DRAFT = {"quantization": "fp8"}
 ADAPTIVE = dict(draft_sample_method="probabilistic", enable_adaptive_verification=True)
 REPLAY = {"use_replayssm": True}
@@ -77,6 +80,13 @@ SIDES = {
     "stock": Side({}),
     "plain": Side(None, FULL_GRAPHS),
     "suffix": Side(dict(method="suffix", num_speculative_tokens=16), **EDITING),
+}
+CHAIN_SIDES = {name: side for name, side in SIDES.items() if "mixed" in side.prompts}
+CHAIN_SIDES["ours"] = Side({"speculator_options": {"token_trees": False}}, is_ours=True)
+NO_DRAFT_SIDES = {
+    "ours": Side(dict(method="ngram", num_speculative_tokens=4), is_ours=True),
+    "plain": SIDES["plain"],
+    **{name: Side(SIDES[name].spec) for name in ("ngram", "suffix")},
 }
 # Delta nets have no full graph of a step with a prefill, and to ask for one would also
 # lose their piecewise graphs. Stock's defaults never won with the dense pair, so every
@@ -99,11 +109,12 @@ def load_cases(loads):
     return [Case(n, kind, count) for n, count in loads.items() for kind in kinds]
 
 
+EDITING_CASE = Case(1, "greedy", 8, "editing")
 CASES = [
     *load_cases(LOADS),
     Case(1, "temperature 1", 10),
-    *(Case(n, "repetition penalty", LOADS[n]) for n in (1, 8)),
-    Case(1, "greedy", 8, "editing"),
+    *(Case(n, f"{x} penalty", LOADS[n]) for x in PENALTIES for n in (1, 8)),
+    EDITING_CASE,
     Case(1, "sampled", 2, "long"),
 ]
 
@@ -150,6 +161,8 @@ def hybrid_pair(shapes, drafter, **options):
 
 PAIRS = {
     "dense": Pair(make_dense, SIDES, CASES),
+    "chains": Pair(make_dense, CHAIN_SIDES, load_cases(LOADS), has_trees=False),
+    "no-draft": Pair(make_dense, NO_DRAFT_SIDES, [*load_cases(LOADS), EDITING_CASE]),
     "hybrid": hybrid_pair(widened_hybrid.QWEN3_8_27B, "dflash2"),
     "moe": hybrid_pair(widened_hybrid.QWEN3_6_35B_A3B, "dflash", kv_cache_dtype="fp8"),
 }

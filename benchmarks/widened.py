@@ -13,8 +13,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
-from benchmarks.step import QWEN3_8B
-
+QWEN3_8B = dict(
+    vocab_size=151_936,
+    hidden_size=4096,
+    intermediate_size=12_288,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    dtype="bfloat16",
+)
 DEPTH = 36
 
 
