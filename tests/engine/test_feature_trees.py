@@ -154,8 +154,15 @@ def test_eagle3_compiled_and_with_no_wait_for_the_gpu(predictable_pair, tmp_path
         check_on_a_gpu(llm, draft, draft.oracle)
 
 
+class PublicDeepSeek(families.DeepSeek):
+    """A GPU's backends take only the public sizes of latents."""
+
+    def whole_model(self):
+        return families.deepseek_v3(**families.PUBLIC_LATENTS)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [DenseMiMo, families.Qwen])
+@pytest.mark.parametrize("kind", [DenseMiMo, families.Qwen, PublicDeepSeek])
 def test_mtp_compiled_and_with_no_wait_for_the_gpu(kind, tmp_path, monkeypatch):
     for key, value in hybrids.DELTA_NET.items():
         monkeypatch.setitem(families.QWEN, key, value)

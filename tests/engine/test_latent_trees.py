@@ -17,7 +17,7 @@ from tests.support.engines import (
     greedy,
     replies,
 )
-from tests.support.families import deepseek_v3
+from tests.support.families import PUBLIC_LATENTS, deepseek_v3
 from tests.support.oracle import Oracle
 from tests.support.requests import seeded
 from vllm.entrypoints.burst.counters import read_acceptance
@@ -32,17 +32,7 @@ SMALL = dict(
     max_num_batched_tokens=224,
     graphs=True,
 )
-# DeepSeek-V3's sizes, which are the ones that a GPU's backends take.
-PUBLIC = dict(
-    num_attention_heads=16,
-    num_key_value_heads=16,
-    kv_lora_rank=512,
-    qk_nope_head_dim=128,
-    qk_rope_head_dim=64,
-    v_head_dim=128,
-    max_position_embeddings=4096,
-    first_k_dense_replace=tiny.DEPTH,
-)
+PUBLIC = PUBLIC_LATENTS | dict(first_k_dense_replace=tiny.DEPTH)
 
 
 def save_target(folder, **changes):

@@ -78,5 +78,4 @@ def llm(predictable_pair, tokenizer, plain, request, monkeypatch):
 def test_grammars_in_one_batch(llm, plain, steps):  # noqa: F811
     outputs = decode(llm)
     assert tokens_of(outputs) == tokens_of(plain)
-    print({n: (o.outputs[0].text, o.outputs[0].token_ids) for n, o in plain.items()})
     assert_trees_were_accepted(outputs, steps)

@@ -30,6 +30,16 @@ QWEN = dict(
         mrope_interleaved=True,
     ),
 )
+# DeepSeek-V3's sizes, which are the ones that a GPU's backends take.
+PUBLIC_LATENTS = dict(
+    num_attention_heads=16,
+    num_key_value_heads=16,
+    kv_lora_rank=512,
+    qk_nope_head_dim=128,
+    qk_rope_head_dim=64,
+    v_head_dim=128,
+    max_position_embeddings=4096,
+)
 
 
 class Family:
