@@ -123,8 +123,8 @@ class PortableMLAImpl(MLACommonImpl[PortableMLAMetadata]):
         decode = attn_metadata.decode
         assert decode is not None
         q_scale, k_scale = layer._q_scale, layer._k_scale  # noqa: SLF001
-        q = _widened(torch.cat(q, 2) if isinstance(q, tuple) else q, q_scale)
-        q = q.unflatten(0, (attn_metadata.num_decodes, -1))
+        joined = _widened(torch.cat(q, 2) if isinstance(q, tuple) else q, q_scale)
+        q = joined.unflatten(0, (attn_metadata.num_decodes, -1))
         out = torch.zeros(*q.shape[:3], self.kv_lora_rank, dtype=layer.act_dtype)
         for i, length in enumerate(decode.seq_lens.tolist()):
             if length:  # A request of none is padding.

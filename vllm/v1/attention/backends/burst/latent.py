@@ -21,7 +21,7 @@ from vllm.v1.attention.backends.burst.split_kv import (
     Tiling,
     join_splits,
 )
-from vllm.v1.attention.backends.burst.tree import LOG2_E, Trees
+from vllm.v1.attention.backends.burst.tree import LOG2_E, Trees, load_scale
 
 # A tile of wider entries would not fit in the shared memory of every card.
 MAX_LATENT_SIZE, MAX_ROPE_SIZE = 512, 64
@@ -109,12 +109,8 @@ def _latent_attention_kernel(
     q = tl.load(queries.latent + at[:, None] + channel).to(dtype)
     at = row * rope_row_stride + head * rope_head_stride
     q_rope = tl.load(queries.rope + at[:, None] + rope_channel).to(dtype)
-    cache_scale = tl.full([], 1.0, tl.float32)
-    if latents.cache.dtype.element_ty.primitive_bitwidth == 8:
-        cache_scale = tl.load(latents.scale)
-    if queries.latent.dtype.element_ty.primitive_bitwidth == 8:
-        scale *= tl.load(queries.scale)
-    scale *= cache_scale
+    cache_scale = load_scale(latents.cache, latents.scale)
+    scale *= cache_scale * load_scale(queries.latent, queries.scale)
 
     pages = latents.table + request.to(tl.int64) * table_stride
     top, mass = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)

@@ -96,7 +96,8 @@ class _Strides(NamedTuple):
 
 
 @triton.jit
-def _factor(ptr: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
+def load_scale(ptr: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
+    """Give what the elements at `ptr` are multiplied by, which is 1 unless in FP8."""
     factor = tl.full([], 1.0, tl.float32)
     if ptr.dtype.element_ty.primitive_bitwidth == 8:
         factor = tl.load(scale_ptr)
@@ -158,7 +159,7 @@ def _attend_tile(
     rows = (start + node).to(tl.int64)
     q = _load_heads(q_ptr + rows * strides.q + head * S.DIM, real, S.DIM, S.LANES)
     q = q.to(dtype)
-    scale *= _factor(q_ptr, paged.q_scale) * _factor(paged.cache, paged.k_scale)
+    scale *= load_scale(q_ptr, paged.q_scale) * load_scale(paged.cache, paged.k_scale)
     if S.SOFT_CAP > 0:
         before_cap = 2 * LOG2_E / S.SOFT_CAP * scale
         scale = S.SOFT_CAP
@@ -203,7 +204,7 @@ def _attend_tile(
         total = tl.dot(weights.to(dtype), v.to(dtype), total, input_precision="ieee")
 
     mass = tl.maximum(mass, 1e-30)
-    total *= (_factor(paged.cache, paged.v_scale) / mass)[:, None]
+    total *= (load_scale(paged.cache, paged.v_scale) / mass)[:, None]
     channel = tl.arange(0, S.VALUE_LANES)[None, :]
     if spans == 1:
         outs = (out_ptr + rows * strides.out + head * S.VALUE_DIM)[:, None] + channel
@@ -302,7 +303,7 @@ def tree_attention_triton(
         launch.splits,
         softmax.sinks,
         out,
-        _Strides(*strides, out.stride(0)),
+        _Strides._make((*strides, out.stride(0))),
         softmax.scale * LOG2_E.value,
         _Sizes(*map(tl.constexpr, sizes)),
         tiling.queries,

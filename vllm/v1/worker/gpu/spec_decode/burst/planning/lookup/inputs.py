@@ -14,8 +14,9 @@ from vllm.triton_utils import tl
 # Longer matches count as this long. Among the longest, the latest is followed.
 MAX_MATCH = tl.constexpr(16)
 # Where draft and lookup first differ, the lookup takes over if the match's length,
-# twice the drafts that agreed, and the request's record add up to this.
-MIN_EVIDENCE = tl.constexpr(12)
+# twice the drafts that agreed, and the request's record add up to this. With less, it
+# lowers the acceptance length on maths.
+MIN_EVIDENCE = tl.constexpr(14)
 # The record is the lookup's wins less the draft's at such places, up to this.
 MAX_RECORD = tl.constexpr(3)
 
