@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import (
 )
 
 MOST, VOCAB = 2100, 100
-RUN = list(range(20, 29))  # Just long enough to take over, with the best record.
+RUN = list(range(20, 31))  # Just long enough to take over, with the best record.
 paths = pytest.mark.parametrize(
     "path", [kernels, reference], ids=["kernel", "reference"]
 )
@@ -48,9 +48,9 @@ def masks_of(texts):
         ([*RUN, 5, 6, 7, 8, 9, *RUN], [50, 51, 52], [5, 6, 7, 8, 9]),
         ([*RUN[4:], 5, 6, 7, 8, 9, *RUN[4:]], [50, 51, 52], [50, 51, 52, 8, 9]),
         ([*RUN[4:], 5, 6, 7, 8, 9, *RUN[4:]], [5, 6, 52], [5, 6, 7, 8, 9]),
-        ([*RUN, 60, 9, *RUN[-2:], 70, *RUN], [0] * 3, [60, 9, 27, 28, 70]),
+        ([*RUN, 60, 9, *RUN[-2:], 70, *RUN], [0] * 3, [60, 9, 29, 30, 70]),
         ([*RUN, 60, *RUN, 70, *RUN], [0] * 3, [70, *RUN[:4]]),
-        ([8, 9] * 6, [0] * 3, [8, 9, 8, 9, 8]),
+        ([8, 9] * 7, [0] * 3, [8, 9, 8, 9, 8]),
         ([*RUN, 999, -5, *RUN], [7] * 3, [99, 0, *RUN[:3]]),
         ([*[0] * 1020, *RUN, 5, 6, 7, *[0] * 1050, *RUN], [9] * 3, [5, 6, 7, 0, 0]),
         ([6], [50, 51, 52], [50, 51, 52, 6, 6]),
