@@ -1,4 +1,4 @@
-"""Trees from drafts that read the target's features, one token a pass."""
+"""Trees from drafts that make one token a pass: MTP, EAGLE and `draft_model`."""
 
 import pytest
 
@@ -19,6 +19,7 @@ from tests.support.engines import (
 )
 from tests.support.feature_drafts import (
     DenseMiMo,
+    Standalone,
     check_passes,
     predictable,
     record_passes,
@@ -122,8 +123,25 @@ def test_eagle(predictable_pair, windowed_replies, kind, head, tmp_path):
         assert serve(llm, draft) == windowed_replies
 
 
-def test_eagle3s_sampled_chain_in_8_bits(predictable_pair, tmp_path):
-    target, draft = predictable_pair[0], Eagle3(predictable_pair[0], tmp_path)
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("depth", "budget"), [(3, "auto"), (1, 9)])
+def test_a_draft_model(predictable_pair, windowed_replies, depth, budget, tmp_path):
+    target, draft = predictable_pair[0], Standalone(predictable_pair[0], tmp_path)
+    spec = draft.spec(depth, speculator_options=UNROUNDED | {"verify_budget": budget})
+    options = SMALL | dict(kernel_config={"enable_jit_warmup": depth == 3})
+    with engine(target, spec, draft.live, graphs=True, **options) as llm:
+        assert serve(llm, draft) == windowed_replies
+        assert any(*llm.collective_rpc(first_pass_graphs))
+
+
+def first_pass_graphs(worker):
+    graphs = worker.model_runner.speculator.prefill_cudagraph_manager.graphs
+    return [graph.replays for graph in graphs.values()]
+
+
+@pytest.mark.parametrize("kind", [Eagle3, Standalone])
+def test_a_sampled_chain_in_8_bits(predictable_pair, kind, tmp_path):
+    target, draft = predictable_pair[0], kind(predictable_pair[0], tmp_path)
     spec = draft.spec(speculator_options=cheap(), draft_sample_method="probabilistic")
     with engine(target, spec, draft.live, **SMALL) as llm:
         assert llm.collective_rpc("draft_formats")[0][0] == "fp8"
@@ -147,8 +165,9 @@ def test_a_draft_whose_attention_is_not_ours_gives_chains(
 
 
 @pytest.mark.gpu
-def test_eagle3_compiled_and_with_no_wait_for_the_gpu(predictable_pair, tmp_path):
-    target, draft = predictable_pair[0], Eagle3(predictable_pair[0], tmp_path)
+@pytest.mark.parametrize("kind", [Eagle3, Standalone])
+def test_compiled_and_with_no_wait_for_the_gpu(predictable_pair, kind, tmp_path):
+    target, draft = predictable_pair[0], kind(predictable_pair[0], tmp_path)
     spec = draft.spec(speculator_options=UNROUNDED)
     with engine(target, spec, draft.live, compilation_config={}, **SMALL) as llm:
         check_on_a_gpu(llm, draft, draft.oracle)

@@ -1,11 +1,12 @@
 """Which hybrid engines get trees, from the config alone."""
 
 import pytest
+from transformers import Mamba2Config
 
-from tests.support import hybrids
+from tests.support import hybrids, tiny
 from tests.support.engines import configure
 from vllm.config.burst import resolve
-from vllm.config.burst.plan import get_plan
+from vllm.config.burst.plan import get_plan, why_stock
 from vllm.config.utils import hash_factors
 
 AUTO = {"verify_budget": "auto"}
@@ -42,6 +43,13 @@ def test_other_recurrent_layers_keep_chains(config_for, monkeypatch):
     monkeypatch.setattr(resolve, "TREE_HYBRIDS", ())
     plan = get_plan(config_for(AUTO))
     assert "layers of qwen3_5_moe_text take only chains" in plan.causes["token_trees"]
+
+
+def test_a_recurrent_draft_model_runs_on_stock(predictable_pair, tmp_path):
+    config = Mamba2Config(**tiny.WIDE, architectures=["Mamba2ForCausalLM"])
+    config.save_pretrained(tmp_path)
+    spec = configure(predictable_pair[0], tmp_path, method="draft_model")
+    assert why_stock(spec) == "the draft model has layers other than plain attention"
 
 
 def test_trees_and_chains_have_different_cache_keys(config_for):

@@ -14,6 +14,7 @@ from vllm.config.burst.options import DRAFT_CHAINS
 from vllm.config.burst.plan import find_plan, get_plan, why_stock
 from vllm.config.utils import hash_factors
 from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.worker.gpu.spec_decode import speculator_config
 
 LOOKUP = {"context_lookup": True, "token_trees": False}
 PRODUCER = dict(
@@ -170,7 +171,6 @@ def test_what_cannot_work_is_refused(plan_for, options, spec, message):
             {},
             "ngram needs token_trees, which is off as speculator_options says so",
         ),
-        ({}, {"method": "draft_model", "model": "TARGET"}, {}, "only vLLM has draft_m"),
     ],
 )
 def test_stock_serves_whatever_our_options_say(
@@ -179,7 +179,6 @@ def test_stock_serves_whatever_our_options_say(
     for variable in variables.items():
         monkeypatch.setenv(*variable)
     spec = dflash(draft, 3, speculator_options={"verify_budget": 20}) | spec
-    spec["model"] = target if spec["model"] == "TARGET" else spec["model"]
     config = EngineArgs(target, speculative_config=spec, **flags).create_engine_config()
     assert config.num_speculative_tokens == 3
     assert "burst" not in config.speculative_config.speculator_config.speculator_class
@@ -221,6 +220,13 @@ def test_sparse_latent_attention_is_never_sized_for_trees(tmp_path):
     spec = configure(target, None, 3, "mtp", given)
     assert "latent attention is sparse" in get_plan(spec).causes["token_trees"]
     assert spec.num_speculative_tokens == 3
+
+
+def test_a_method_that_is_not_ours_goes_to_stock_by_name(target, monkeypatch):
+    stock = "vllm.v1.worker.gpu.spec_decode.ngram.config.NgramSpeculatorConfig"
+    monkeypatch.setitem(speculator_config._CONFIG_BY_METHOD, "ngram", stock)
+    spec = configure(target, None, method="ngram", spec={"model": None})
+    assert why_stock(spec) == "only vLLM has ngram"
 
 
 def test_an_option_of_a_later_release_goes_to_stock_by_name(target, draft):

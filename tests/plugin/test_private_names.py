@@ -32,6 +32,9 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.sampler import BurstRejectionSa
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import (
+    StandaloneARSpeculator,
+)
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
 )
@@ -75,6 +78,8 @@ def parameters(function):
         (TargetDependentARSpeculator, "self._prefill("),
         (TargetDependentARSpeculator, "self._copy_request_inputs("),
         (TargetDependentARSpeculator, "def _run_model("),
+        (StandaloneARSpeculator, "self._sample_prefill_drafts("),
+        (StandaloneARSpeculator, "self._run_multi_step_decode("),
         (DraftModelSpeculator, "def _update_draft_decode_metadata("),
         (DraftModelSpeculator, "def _build_uniform_attn_metadata("),
         (DraftModelSpeculator, "min(self.draft_max_seq_len, self.max_model_len)"),

@@ -1,4 +1,4 @@
-"""Tiny drafts that read a target's features, on targets with four likely tokens."""
+"""Tiny drafts that make one token a pass, on targets with four likely tokens."""
 
 import shutil
 
@@ -6,6 +6,7 @@ import torch
 import transformers as hf
 
 from tests.support import families, tiny
+from tests.support.engines import OURS
 from tests.support.oracle import Oracle
 
 
@@ -53,6 +54,31 @@ class DenseMiMo(families.Family):
         )
         copy = shutil.copytree(self.folder, f"{self.folder}-served", dirs_exist_ok=True)
         return tiny.edit(str(copy), xiaomi)
+
+
+class Standalone:
+    """The target with noise in its weights, as a `draft_model` and its own oracle."""
+
+    live = ["BurstStandaloneSpeculator", OURS[1], "MistralForCausalLM"]  # noqa: RUF012
+
+    def __init__(self, target, folder):
+        torch.manual_seed(3)
+        self.folder = str(shutil.copytree(target, folder / "draft"))
+        tiny.rewrite(
+            self.folder,
+            lambda tensors: {
+                name: x * (1 + 0.2 * torch.randn_like(x)) for name, x in tensors.items()
+            },
+        )
+        self.oracle, self.model = Oracle(target), Oracle(self.folder).target
+
+    def spec(self, drafts=3, **options):
+        return dict(model=self.folder, num_speculative_tokens=drafts, **options)
+
+    @torch.no_grad()
+    def draft_scores(self, text, anchor, drafts):
+        tokens = torch.tensor([[*text[: anchor + 1], *drafts[:-1]]])
+        return self.model(tokens).logits[0, anchor:]
 
 
 def predictable(family):

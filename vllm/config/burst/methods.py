@@ -30,6 +30,9 @@ from vllm.v1.worker.gpu.spec_decode.ngram.config import (
     NgramSpeculatorConfig,
 )
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import (
+    StandaloneARSpeculatorConfig,
+)
 from vllm.v1.worker.gpu.spec_decode.suffix.config import SuffixSpeculatorConfig
 
 if TYPE_CHECKING:
@@ -198,8 +201,8 @@ class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ign
         return None
 
 
-class BurstFeatureConfig(BurstConfig):
-    """For the drafts that a `FeatureSpeculator` runs."""
+class BurstRunnersUpConfig(BurstConfig):
+    """For the drafts that a `RunnersUpSpeculator` runs."""
 
     @property
     def num_lookahead_tokens(self) -> int:
@@ -207,7 +210,7 @@ class BurstFeatureConfig(BurstConfig):
         return plan.depth if plan else super().num_lookahead_tokens
 
 
-class BurstMTPConfig(BurstFeatureConfig, MTPSpeculatorConfig):  # type: ignore[misc]
+class BurstMTPConfig(BurstRunnersUpConfig, MTPSpeculatorConfig):  # type: ignore[misc]
     label = "MTP"
     own_speculator = "mtp.BurstMTPSpeculator"
 
@@ -225,7 +228,7 @@ class BurstMultiModuleMTPConfig(BurstMTPConfig, MultiModuleMTPSpeculatorConfig):
     own_speculator = "mtp.BurstMultiModuleMTPSpeculator"
 
 
-class BurstEagleConfig(BurstFeatureConfig, EagleSpeculatorConfig):  # type: ignore[misc]
+class BurstEagleConfig(BurstRunnersUpConfig, EagleSpeculatorConfig):  # type: ignore[misc]
     label = "EAGLE"
     own_speculator = "eagle.BurstEagleSpeculator"
 
@@ -236,6 +239,17 @@ class BurstEagleConfig(BurstFeatureConfig, EagleSpeculatorConfig):  # type: igno
 
 class BurstEagle3Config(BurstEagleConfig, Eagle3SpeculatorConfig):  # type: ignore[misc]
     label = "EAGLE-3"
+
+
+class BurstStandaloneConfig(BurstRunnersUpConfig, StandaloneARSpeculatorConfig):  # type: ignore[misc]
+    label = "draft_model"
+    own_speculator = "standalone.BurstStandaloneSpeculator"
+
+    def why_stock(self) -> str | None:
+        draft = self.spec_config.draft_model_config
+        if draft.is_hybrid or draft.is_attention_free or draft.use_mla:
+            return "the draft model has layers other than plain attention"
+        return None
 
 
 class BurstRetrievalConfig(BurstConfig):

@@ -59,6 +59,7 @@ DRAFTS_INSIDE_TARGETS = {
 }
 # These configs serve their methods on every target.
 METHODS = {
+    "draft_model": "BurstStandaloneConfig",
     "eagle": "BurstEagleConfig",
     "eagle3": "BurstEagle3Config",
     "ngram": "BurstNgramConfig",

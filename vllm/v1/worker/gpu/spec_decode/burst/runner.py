@@ -112,6 +112,8 @@ class BurstModelRunner(GPUModelRunner):
             max_rows = min(max_rows, budget)
         inputs = TreeInputs(self.trees.trees, self.input_buffers, max_rows)
         self.tree_layers = build_tree_layers(self.vllm_config, self.model, inputs)
+        if buffers := speculator.first_pass_buffers:
+            inputs = inputs._replace(buffers=buffers)
         self.draft_layers = build_draft_layers(speculator.target_sized_layers, inputs)
 
     def _size_for_chains(self) -> None:

@@ -14,6 +14,9 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import (
     SpeculatorCudaGraphManager,
 )
+from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import (
+    AutoRegressiveSpeculator,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.next_pass import (
     Drawn,
     NextPass,
@@ -62,24 +65,15 @@ class TokenByTokenSpeculator(BurstSpeculator):
         return self.draw(scores, idx_mapping, sample_src_positions, draft_step)
 
 
-class FeatureSpeculator(TokenByTokenSpeculator, TargetDependentARSpeculator):
-    """Runs one draft K times: on the target's features, and then on its own output.
+class RunnersUpSpeculator(TokenByTokenSpeculator, AutoRegressiveSpeculator):
+    """Runs one draft K times, and with trees offers each pass's runners-up.
 
     The first pass has the target's rows, and each later pass a row for each request.
     """
 
-    def __init__(
-        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
-    ):
-        super().__init__(vllm_config, device, req_states)
-        # Views of one tensor would differ in alignment, and Triton would compile a
-        # kernel for each.
-        depths = range(self.num_speculative_steps)
-        self.depths = [torch.tensor(depth, device=device) for depth in depths]
-        self.one_row_each = torch.arange(self.max_num_reqs + 1, device=device).int()
-        # With trees, the first pass leaves its output for each request here.
-        self.first_output = torch.empty(0)
-        self.wants_drafts = False
+    # A graph with trees has room for a request in each row, and its head would score
+    # them all. So the first pass leaves its output here, to be drawn from afterwards.
+    first_output: torch.Tensor
 
     @property
     def target_sized_graphs(self) -> list[CudaGraphManager]:
@@ -96,7 +90,7 @@ class FeatureSpeculator(TokenByTokenSpeculator, TargetDependentARSpeculator):
         if self.planner.trees:
             self.planner.use_runners_up(self.plan.depth)
             size = self.max_num_reqs, self.hidden_size
-            self.first_output = self.hidden_states.new_zeros(size)
+            self.first_output = torch.zeros(size, dtype=self.dtype, device=self.device)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         """vLLM would capture the later passes for its K, which may exceed the depth."""
@@ -112,10 +106,30 @@ class FeatureSpeculator(TokenByTokenSpeculator, TargetDependentARSpeculator):
     def propose(
         self, input_batch: InputBatch, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
-        self.wants_drafts = kwargs.get("num_speculative_tokens") != 0
         if trees := self.planner.trees:
             tokens = input_batch.input_ids[:, None]
             trees.compact_rows(tokens, input_batch.query_start_loc)
+        return super().propose(input_batch, *args, **kwargs)
+
+
+class FeatureSpeculator(RunnersUpSpeculator, TargetDependentARSpeculator):
+    """Runs its first pass on the target's features, and the others on its output."""
+
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ):
+        super().__init__(vllm_config, device, req_states)
+        # Views of one tensor would differ in alignment, and Triton would compile a
+        # kernel for each.
+        depths = range(self.num_speculative_steps)
+        self.depths = [torch.tensor(depth, device=device) for depth in depths]
+        self.one_row_each = torch.arange(self.max_num_reqs + 1, device=device).int()
+        self.wants_drafts = False
+
+    def propose(
+        self, input_batch: InputBatch, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        self.wants_drafts = kwargs.get("num_speculative_tokens") != 0
         media, _ = kwargs.get("mm_inputs") or ([], None)
         if media and input_batch.decode_graph_eligible:
             # A prefill may share the trees' graph, which embeds only tokens.
@@ -130,11 +144,7 @@ class FeatureSpeculator(TokenByTokenSpeculator, TargetDependentARSpeculator):
             trees.compact_rows(self.hidden_states, self.input_buffers.query_start_loc)
 
     def on_prefill_end(self, num_reqs: int) -> None:
-        """Draw the first drafts of trees, now that the count of requests is known.
-
-        A graph with trees has room for a request in each row, and its head would
-        score them all.
-        """
+        """Draw the first drafts of trees, now that the count of requests is known."""
         super().on_prefill_end(num_reqs)
         if self.planner.trees and self.wants_drafts:
             positions = self.input_buffers.positions[:num_reqs]

@@ -14,7 +14,7 @@ from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.head import DraftHead
@@ -68,6 +68,11 @@ class PlanningSpeculator(BaseSpeculator):
     def target_sized_layers(self) -> dict[str, AttentionLayerBase]:
         """Give the draft's attention layers that those passes run, by name."""
         return {}
+
+    @property
+    def first_pass_buffers(self) -> InputBuffers | None:
+        """Give the buffers that lay out those passes, if they are not the target's."""
+        return None
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
