@@ -9,11 +9,11 @@ from tests.support import SMOLLM2, run, tiny
 from tests.support.engines import ON_GPU
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.chat_request import ChatRequest
 from vllm.entrypoints.burst.doctor import BUILT_IN, YOURS, examination, search
 from vllm.entrypoints.burst.doctor.diagnosis import ENGINE, FIXED, REFERENCE, Diagnosis
 from vllm.entrypoints.burst.doctor.examination import examine, speculation
 from vllm.entrypoints.burst.main import main
-from vllm.entrypoints.burst.prompt_file import Prompt
 from vllm.model_executor.drafters.backbone import Backbone
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 
@@ -86,7 +86,9 @@ def test_an_engine_that_feeds_the_draft_wrongly(monkeypatch):
     monkeypatch.setattr(examination, "decode", decode_once)
     monkeypatch.setattr(Backbone, "write_context", write_context)
     monkeypatch.setattr(search, "MOST_FAULTS", 0)
-    prompts = {BUILT_IN: [Prompt.from_text("", "Write a function that adds numbers.")]}
+    prompts = {
+        BUILT_IN: [ChatRequest.from_text("", "Write a function that adds numbers.")]
+    }
     draft = str(SHIPPED_DRAFTS["dflash"])
     case = EngineArgs(SMOLLM2, **SMALL), draft, prompts, 24
     assert examine(*case).verdict == "engine"

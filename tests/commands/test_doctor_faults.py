@@ -18,7 +18,7 @@ from vllm.entrypoints.burst.doctor.diagnosis import FIXED, REFERENCE, is_useful
 from vllm.entrypoints.burst.doctor.examination import speculation
 from vllm.entrypoints.burst.doctor.recording import Recorder, Text
 from vllm.entrypoints.burst.doctor.second_opinion import SecondOpinion
-from vllm.entrypoints.burst.prompt_file import read_prompts
+from vllm.entrypoints.burst.prompt_file import read_requests
 from vllm.model_executor.drafters.reference import ReferenceDrafter
 from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 
@@ -38,7 +38,7 @@ def recorded():
     """The target's replies to a few built-in prompts, and what it lends."""
     recorder = Recorder(configure(SHIPPED_DRAFTS["dflash"]).model_config, "cpu")
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
-    prompts = read_prompts(Path(doctor.__file__).with_name("prompts.txt"))[:3]
+    prompts = read_requests(Path(doctor.__file__).with_name("prompts.txt"))[:3]
     batch = tokenizer.apply_chat_template(
         [prompt.messages for prompt in prompts],
         add_generation_prompt=True,

@@ -15,11 +15,11 @@ from tests.support import run, tiny, user_environment
 from tests.support.engines import DTYPE, dflash
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.chat_request import ChatRequest
 from vllm.entrypoints.burst.evaluate.offline import plan_engines
 from vllm.entrypoints.burst.evaluate.results import Reply, Results, Run, Setup
 from vllm.entrypoints.burst.evaluate.tables import summary
 from vllm.entrypoints.burst.evaluate.tasks import Task
-from vllm.entrypoints.burst.prompt_file import Prompt
 
 SMALL = (
     *(f"--dtype={DTYPE}", "--max-model-len=256", "--max-num-seqs=4", "--enforce-eager"),
@@ -91,7 +91,10 @@ def test_a_sweep_runs_a_lowered_k_once(model, draft):
 
 def test_the_figures_and_the_advice(tmp_path):
     ask = [{"role": "user", "content": "?"}]
-    prompts = [Prompt("", ask, "sums", "4"), Prompt("", ask, "a\x1b[2J", "5")]
+    prompts = [
+        ChatRequest("", ask, category="sums", answer="4"),
+        ChatRequest("", ask, category="a\x1b[2J", answer="5"),
+    ]
     results = Results(tmp_path, Task("rows", prompts), {"temperature": 0})
     spec = dflash("it's", 2)
     for setup, load, seconds, texts in [

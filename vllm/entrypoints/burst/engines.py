@@ -4,14 +4,17 @@ import copy
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 from vllm import LLM
 from vllm.config import VllmConfig
 from vllm.config.burst.plan import find_plan
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
-from vllm.entrypoints.burst.prompt_file import Prompt
+from vllm.entrypoints.burst.chat_request import ChatRequest, naming
+from vllm.inputs import EngineInput, tokens_input
+from vllm.renderers import TokenizeParams
+from vllm.renderers.inputs.preprocess import extract_prompt_len
 
 
 def speculation_of(arguments: EngineArgs) -> dict[str, Any]:
@@ -54,20 +57,41 @@ def running(arguments: EngineArgs) -> Iterator[LLM]:
         cleanup_dist_env_and_memory()
 
 
-def encode(llm: LLM, prompt: Prompt, max_tokens: int, chat: bool = True) -> list[int]:
-    tokenizer = cast(Any, llm.get_tokenizer())
-    if chat and getattr(tokenizer, "chat_template", True):
-        tokens = tokenizer.apply_chat_template(
-            prompt.messages,
-            add_generation_prompt=True,
-            tokenize=True,
-            return_dict=False,
-        )
-    else:
-        tokens = tokenizer.encode(prompt.text)
-    if len(tokens) + max_tokens > (limit := llm.model_config.max_model_len):
-        raise ValueError(
-            f"{prompt.place}: a prompt of {len(tokens)} tokens and a reply of "
-            f"{max_tokens} do not fit the model's context of {limit}."
-        )
-    return list(tokens)
+def render(
+    llm: LLM, request: ChatRequest, max_tokens: int, chat: bool = True
+) -> EngineInput:
+    """Make the prompt as the server does, with the request's tools and media."""
+    renderer = llm.renderer
+    has_template = getattr(llm.get_tokenizer(), "chat_template", True)
+    parsed = request.to_openai()
+    with naming(request.place):
+        if chat and request.chat and has_template:
+            tools = parsed.tools and [tool.model_dump() for tool in parsed.tools]
+            tokenize = renderer.is_mistral_tokenizer
+            params = renderer.resolve_chat_params(
+                parsed.build_chat_params(),
+                template_kwargs={"tools": tools, "tokenize": tokenize},
+            )
+            whole = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
+            _, [prompt] = renderer.render_chat([parsed.messages], params, whole)
+        elif request.tools:
+            raise ValueError("the model has no chat template to show it the tools")
+        else:
+            prompt = tokens_input(llm.get_tokenizer().encode(request.text))
+        length = extract_prompt_len(llm.model_config, prompt)
+        if length + max_tokens > (limit := llm.model_config.max_model_len):
+            raise ValueError(
+                f"a prompt of {length} tokens and a reply of {max_tokens} do not fit "
+                f"the model's context of {limit}"
+            )
+    return prompt
+
+
+def encode(
+    llm: LLM, request: ChatRequest, max_tokens: int, chat: bool = True
+) -> list[int]:
+    """The prompt's tokens, for a command that works on text alone."""
+    prompt = render(llm, request, max_tokens, chat)
+    if prompt["type"] != "token":
+        raise ValueError(f"{request.place}: this command takes no images or audio.")
+    return list(prompt["prompt_token_ids"])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TextIO
 
 from vllm.entrypoints.burst.option_types import positive
-from vllm.entrypoints.burst.prompt_file import read_prompts, spread
+from vllm.entrypoints.burst.prompt_file import read_requests
 
 BUILT_IN, YOURS = "built-in prompts", "your prompts"
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", help="a folder, or a name on the Hugging Face hub")
     parser.add_argument("draft", help="the same. For MTP, name the target again")
     parser.add_argument(
-        "--data", type=Path, help="your prompts, as JSON lines or in a .txt file"
+        "--data", type=Path, help="your requests, in any file that eval reads"
     )
     parser.add_argument(
         "--limit", type=positive, default=8, help="prompts of each set (default: 8)"
@@ -38,9 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, out: TextIO) -> int:
     files = {BUILT_IN: Path(__file__).with_name("prompts.txt"), YOURS: args.data}
     prompts = {
-        name: spread(read_prompts(file), args.limit)
-        for name, file in files.items()
-        if file
+        name: read_requests(file, args.limit) for name, file in files.items() if file
     }
     # The engine takes seconds to import, which --help should not wait for.
     from vllm.engine.arg_utils import EngineArgs

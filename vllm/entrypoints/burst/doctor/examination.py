@@ -14,10 +14,10 @@ from vllm.config.burst.plan import why_stock
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.chat_request import ChatRequest
 from vllm.entrypoints.burst.doctor.diagnosis import ENGINE, Diagnosis
 from vllm.entrypoints.burst.doctor.recording import Recorder, Text
 from vllm.entrypoints.burst.doctor.second_opinion import SecondOpinion, wiring_of
-from vllm.entrypoints.burst.prompt_file import Prompt
 from vllm.model_executor.drafters.description import (
     WrongTarget,
     check_saved_config,
@@ -42,7 +42,7 @@ LEAST_STEPS = 8
 def examine(
     arguments: EngineArgs,
     draft: str,
-    prompts: Mapping[str, Sequence[Prompt]],
+    prompts: Mapping[str, Sequence[ChatRequest]],
     max_tokens: int,
     device: str | None = None,
     with_reference: bool = True,
@@ -122,7 +122,7 @@ def refusal(error: ValueError) -> Diagnosis:
 
 
 def decode(
-    arguments: EngineArgs, prompts: Mapping[str, Sequence[Prompt]], max_tokens: int
+    arguments: EngineArgs, prompts: Mapping[str, Sequence[ChatRequest]], max_tokens: int
 ) -> tuple[dict[str, list[Text]], dict[str, dict[str, Acceptance]]]:
     """Greedy replies, and the engine's acceptance on each set."""
     texts: dict[str, list[Text]] = {name: [] for name in prompts}

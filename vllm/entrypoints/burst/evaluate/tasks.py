@@ -7,7 +7,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from vllm import envs
-from vllm.entrypoints.burst.prompt_file import Prompt, read_prompts, spread
+from vllm.entrypoints.burst.chat_request import ChatRequest
+from vllm.entrypoints.burst.prompt_file import read_requests, spread
 
 GSM8K_SOURCE = (
     "https://raw.githubusercontent.com/openai/grade-school-math/master/"
@@ -27,7 +28,7 @@ RESULT_MARK = "####"
 @dataclass(frozen=True)
 class Task:
     name: str
-    prompts: list[Prompt]
+    prompts: list[ChatRequest]
     chat: bool = True
     stop: tuple[str, ...] = ()
 
@@ -38,7 +39,7 @@ class Task:
         return None if None in answers else answers
 
 
-def expected_answer(prompt: Prompt) -> Decimal | None:
+def expected_answer(prompt: ChatRequest) -> Decimal | None:
     result = (prompt.answer or "").rpartition(RESULT_MARK)[2].strip()
     return given_answer(result) if NUMBER.fullmatch(result) else None
 
@@ -60,17 +61,17 @@ def load_task(
         if data is None:
             raise ValueError(SPEED_BENCH_HELP)
         file = data / "qualitative.jsonl" if data.is_dir() else data
-        task = Task(kind, read_prompts(file))
+        task = Task(kind, read_requests(file))
     elif not Path(name).is_file():
         raise ValueError(f"{name!r} is not gsm8k, speed-bench or a file.")
     elif data is not None:
         raise ValueError(f"Both {name} and --data {data} give prompts. Name only one.")
     else:
-        task = Task(Path(name).name, read_prompts(Path(name)))
+        task = Task(Path(name).name, read_requests(Path(name)))
     for prompt in task.prompts:
         if prompt.text.startswith(SPEED_BENCH_GAP):
             raise ValueError(f"{prompt.place} is a placeholder. {SPEED_BENCH_HELP}")
-    return replace(task, prompts=spread(task.prompts, limit))
+    return replace(task, prompts=spread(lambda: task.prompts, limit))
 
 
 def _gsm8k(data: Path | None, shots: int, shot_data: Path | None) -> Task:
@@ -88,8 +89,8 @@ def _gsm8k(data: Path | None, shots: int, shot_data: Path | None) -> Task:
     return Task("gsm8k", prompts, chat=False, stop=("Question:",))
 
 
-def _read_problems(file: Path) -> list[Prompt]:
-    problems = read_prompts(file)
+def _read_problems(file: Path) -> list[ChatRequest]:
+    problems = read_requests(file)
     for problem in problems:
         if expected_answer(problem) is None:
             raise ValueError(
