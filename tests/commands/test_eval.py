@@ -1,11 +1,12 @@
 """`vllm-burst eval` with engines of its own, on a tiny pair."""
 
 import json
-import shlex
 import shutil
 import signal
 import subprocess
 import time
+from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -14,17 +15,24 @@ from transformers import PreTrainedTokenizerFast
 from tests.support import run, tiny, user_environment
 from tests.support.engines import DTYPE, dflash
 from vllm.engine.arg_utils import EngineArgs
-from vllm.entrypoints.burst.acceptance import Acceptance
-from vllm.entrypoints.burst.chat_request import ChatRequest
+from vllm.entrypoints.burst.evaluate.measure import Load
 from vllm.entrypoints.burst.evaluate.offline import plan_engines
-from vllm.entrypoints.burst.evaluate.results import Reply, Results, Run, Setup
+from vllm.entrypoints.burst.evaluate.results import Results
+from vllm.entrypoints.burst.evaluate.sampling import Sampling
 from vllm.entrypoints.burst.evaluate.tables import summary
 from vllm.entrypoints.burst.evaluate.tasks import Task
+from vllm.entrypoints.burst.row_formats import parse_row
+from vllm.renderers import renderer_from_config
 
 SMALL = (
     *(f"--dtype={DTYPE}", "--max-model-len=256", "--max-num-seqs=4", "--enforce-eager"),
     *("--gpu-memory-utilization=0.05", f"--kv-cache-memory-bytes={1 << 26}"),
 )
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for message in messages %}{{ message.content }} {% endfor %}"
+)
+MODEL_DEFAULTS = dict(temperature=0.9, top_k=5, repetition_penalty=1.5)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +41,10 @@ def model(target, tmp_path_factory):
     folder = shutil.copytree(target, tmp_path_factory.mktemp("eval") / "model")
     words = Tokenizer(models.WordLevel({str(n): n for n in range(tiny.VOCAB)}, "0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    PreTrainedTokenizerFast(
+        tokenizer_object=words, chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps(MODEL_DEFAULTS))
     return str(folder)
 
 
@@ -47,8 +58,9 @@ def command(model, folder, prompts):
 
 def test_plain_stock_and_ours_give_the_same_replies(model, draft, tmp_path):
     spec = "--speculative-config", json.dumps(dflash(draft, 3))
-    flags = "--compare", "--concurrency=2,1", "--verbose"
-    result = run(*command(model, tmp_path, 3), *spec, *flags)
+    flags = "--compare", "--concurrency=2,1", "--verbose", "--repeats=2", "--warm-ups=0"
+    flags += ("--hf-token=secret",)
+    result = run(*command(model, tmp_path, 2), *spec, *flags)
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stderr.count(" is active: DFlash") == 1
     saved = json.loads((tmp_path / "results.json").read_text())
@@ -59,8 +71,13 @@ def test_plain_stock_and_ours_give_the_same_replies(model, draft, tmp_path):
         for load in (1, 2)
     ]
     for each in saved["runs"]:
-        assert (each["identical"], each["tokens"]) == (1, 18)
+        assert (each["identical"], each["tokens"], each["cut_off"]) == (1, 12, 2)
+        assert len(each["tokens_a_second_by_pass"]) == 2
         assert (each["acceptance"] is None) == (each["setup"] == "plain")
+    host, sampling = saved["environment"], saved["sampling"]
+    assert host["engine_flags"]["max_num_seqs"] == 4 and "secret" not in str(host)
+    assert host["device"] and host["versions"]["vllm"] == version("vllm")
+    assert (sampling["temperature"], sampling["repetition_penalty"]) == (0, 1.5)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -80,7 +97,7 @@ def test_an_interrupted_run_keeps_what_it_had(model, tmp_path):
     assert process.returncode == 130 and not saved["complete"]
     assert 0 < saved["runs"][0]["replies"] < 5000
     with pytest.raises(ValueError, match="already holds results"):
-        Results(tmp_path, Task("again", []), {})
+        Results(tmp_path, Task("again", []), Sampling())
 
 
 def test_a_sweep_runs_a_lowered_k_once(model, draft):
@@ -89,36 +106,26 @@ def test_a_sweep_runs_a_lowered_k_once(model, draft):
     assert labels == ["plain", "vllm-burst, K=3", "vllm-burst, K=7"]
 
 
-def test_the_figures_and_the_advice(tmp_path):
-    ask = [{"role": "user", "content": "?"}]
-    prompts = [
-        ChatRequest("", ask, category="sums", answer="4"),
-        ChatRequest("", ask, category="a\x1b[2J", answer="5"),
-    ]
-    results = Results(tmp_path, Task("rows", prompts), {"temperature": 0})
-    spec = dflash("it's", 2)
-    for setup, load, seconds, texts in [
-        (Setup("plain", "m"), 1, 4, ["4", "6"]),
-        (Setup("stock", "m", spec), 1, 1, ["4", "6"]),
-        (Setup("vllm-burst", "m", spec), 1, 2, ["4", "no"]),
-        (Setup("plain", "m"), 8, 1, ["4", "6"]),
-        (Setup("vllm-burst", "m", spec), 8, 2, ["4", "6"]),
-    ]:
-        each = Run(setup, load)
-        for index, histogram in enumerate([(1, 0, 1), (1, 1, 0)]):
-            acceptance = setup.speculative_config and Acceptance(histogram)
-            results.add(each, index, Reply(texts[index], 5, 0.1, 0.5, acceptance))
-        each.seconds = seconds
-    results.complete = True
-    saved = results.save()
-    ours = saved["runs"][2]
-    keys = "accuracy", "invalid", "identical", "tokens_a_second", "speedup"
-    assert [ours[key] for key in keys] == [0.5, 0.5, 0.5, 5, 2]
-    assert ours["latency_ms"]["later_token"]["p50"] == 100
-    assert ours["acceptance"] == dict(
-        steps=4, tokens_a_step=1.75, by_position=[0.5, 0.25]
+def test_an_engine_gets_the_whole_request_over_the_models_defaults(model):
+    [engine] = plan_engines(EngineArgs(model, max_model_len=32), None, False)
+    engine.llm = SimpleNamespace(renderer=renderer_from_config(engine.config))
+    row = dict(
+        tools=[{"name": "7"}],
+        messages=[
+            {"role": "user", "content": [{"type": "text", "text": "1 2"}]},
+            {"role": "assistant", "content": "3"},
+            {"role": "user", "content": "4"},
+        ],
+        top_p=0.5,
+        temperature=0.7,
+        max_tokens=8,
     )
-    assert ours["acceptance_by_category"]["sums"]["tokens_a_step"] == 2
-    *_, advice, _, last = (text := summary(saved)).split("\n")
-    assert json.loads(shlex.split(advice)[1]) == spec and "\x1b" not in text
-    assert last.startswith("Fastest with 8 at a time: plain decoding")
+    request = Sampling({"presence_penalty": 0.25}).apply(parse_row("line 3", row))
+    [(prompt, params)] = engine._prepare(load := Load([request], 1))
+    assert prompt["prompt_token_ids"] == [7, 1, 2, 3, 4]
+    assert prompt["cache_salt"] == load.cache_salt
+    assert (params.temperature, params.top_p, params.max_tokens) == (0.7, 0.5, 8)
+    assert (params.top_k, params.repetition_penalty) == (5, 1.5)
+    assert (params.presence_penalty, params.seed) == (0.25, None)
+    with pytest.raises(ValueError, match="line 3: a prompt of 5 tokens and a reply of"):
+        engine.check([Sampling({"max_tokens": 30}).apply(request)])

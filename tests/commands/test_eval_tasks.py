@@ -54,7 +54,7 @@ def test_gsm8k_takes_its_shots_from_the_split_beside_it(tmp_path, source):
     write(tmp_path / "my_train.jsonl", *problems(1, 2, 3))
     test = write(tmp_path / "my_test.jsonl", *problems(4000))
     task = load_task("GSM8K", test, 2, None, None)
-    assert task.answers == [4000] and not task.chat
+    assert task.answers == [4000] and not task.prompts[0].chat
     assert task.prompts[0].text == (
         "Question: q1\nAnswer: So.\n#### 1\n\nQuestion: q2\nAnswer: So.\n#### 2\n\n"
         "Question: q4000\nAnswer:"
@@ -89,3 +89,26 @@ def test_speed_bench_must_have_been_prepared(tmp_path):
     write(tmp_path / "qualitative.jsonl", rows[0])
     [prompt] = load_task("speed-bench", tmp_path, 0, None, None).prompts
     assert (prompt.text, prompt.category) == ("Hello", "qa")
+
+
+def test_speed_bench_as_nvidias_script_writes_it(tmp_path):
+    turns = [{"role": "user", "content": text} for text in ("Hello", "And then?")]
+    for name, row in {
+        "speed_bench_qualitative_benchmark.jsonl": dict(
+            responses_create_params=dict(input=turns)
+        ),
+        "qualitative.jsonl": dict(messages=turns, category="qa"),
+    }.items():
+        write(tmp_path / name, row)
+        [prompt] = load_task("speed-bench", tmp_path, 0, None, None).prompts
+        assert name in prompt.place
+        assert (prompt.messages, prompt.num_unsent_turns) == (turns[:1], 1)
+
+
+def test_bad_rows_are_skipped_only_when_asked(tmp_path, capsys):
+    file = write(tmp_path / "a.jsonl", dict(conversations=[]), *problems(1, 2, 3, 4))
+    with pytest.raises(ValueError, match=r"line 1: .* --skip-bad-rows"):
+        load_task(str(file), None, 0, None, 2)
+    task = load_task(str(file), None, 0, None, 2, skip_bad_rows=True)
+    assert (task.answers, task.num_skipped_rows) == ([1, 3], 1)
+    assert capsys.readouterr().err.count("line 1") == 1

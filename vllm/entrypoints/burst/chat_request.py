@@ -79,7 +79,7 @@ class ChatRequest:
 
         fields = copy.deepcopy({"messages": self.messages} | self.body | overrides)
         with naming(self.place):
-            return protocol.ChatCompletionRequest(**fields)
+            return protocol.ChatCompletionRequest.model_validate(fields)
 
     def sampling_params(
         self, defaults: Mapping[str, Any], **overrides: Any
@@ -94,7 +94,7 @@ class ChatRequest:
         from vllm.tool_parsers.utils import get_json_schema_from_tools
 
         request = self.to_openai(**overrides)
-        limit = ({**defaults} | self.sampling | overrides).get("max_tokens")
+        limit: Any = ({**defaults} | self.sampling | overrides).get("max_tokens")
         with naming(self.place):
             if call := get_json_schema_from_tools(
                 request.tool_choice or "none",

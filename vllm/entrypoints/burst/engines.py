@@ -4,6 +4,7 @@ import copy
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from vllm import LLM
@@ -13,7 +14,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.chat_request import ChatRequest, naming
 from vllm.inputs import EngineInput, tokens_input
-from vllm.renderers import TokenizeParams
+from vllm.renderers import BaseRenderer, TokenizeParams
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 
 
@@ -58,15 +59,15 @@ def running(arguments: EngineArgs) -> Iterator[LLM]:
 
 
 def render(
-    llm: LLM, request: ChatRequest, max_tokens: int, chat: bool = True
+    renderer: BaseRenderer, request: ChatRequest, max_tokens: int
 ) -> EngineInput:
     """Make the prompt as the server does, with the request's tools and media."""
-    renderer = llm.renderer
-    has_template = getattr(llm.get_tokenizer(), "chat_template", True)
+    tokenizer, model = renderer.get_tokenizer(), renderer.model_config
+    has_template = getattr(tokenizer, "chat_template", True)
     parsed = request.to_openai()
     with naming(request.place):
-        if chat and request.chat and has_template:
-            tools = parsed.tools and [tool.model_dump() for tool in parsed.tools]
+        if request.chat and has_template:
+            tools = [tool.model_dump() for tool in parsed.tools or ()] or None
             tokenize = renderer.is_mistral_tokenizer
             params = renderer.resolve_chat_params(
                 parsed.build_chat_params(),
@@ -75,11 +76,11 @@ def render(
             whole = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
             _, [prompt] = renderer.render_chat([parsed.messages], params, whole)
         elif request.tools:
-            raise ValueError("the model has no chat template to show it the tools")
+            raise ValueError("tools need a chat template, and this prompt gets none")
         else:
-            prompt = tokens_input(llm.get_tokenizer().encode(request.text))
-        length = extract_prompt_len(llm.model_config, prompt)
-        if length + max_tokens > (limit := llm.model_config.max_model_len):
+            prompt = tokens_input(tokenizer.encode(request.text))
+        length = extract_prompt_len(model, prompt)
+        if length + max_tokens > (limit := model.max_model_len):
             raise ValueError(
                 f"a prompt of {length} tokens and a reply of {max_tokens} do not fit "
                 f"the model's context of {limit}"
@@ -91,7 +92,9 @@ def encode(
     llm: LLM, request: ChatRequest, max_tokens: int, chat: bool = True
 ) -> list[int]:
     """The prompt's tokens, for a command that works on text alone."""
-    prompt = render(llm, request, max_tokens, chat)
+    prompt = render(
+        llm.renderer, request if chat else replace(request, chat=False), max_tokens
+    )
     if prompt["type"] != "token":
         raise ValueError(f"{request.place}: this command takes no images or audio.")
     return list(prompt["prompt_token_ids"])

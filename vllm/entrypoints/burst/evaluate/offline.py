@@ -5,19 +5,20 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
-from vllm import SamplingParams
 from vllm.config.burst.options import SWITCH, is_enabled
 from vllm.config.burst.plan import why_stock
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.chat_request import ChatRequest, Json, naming
 from vllm.entrypoints.burst.counters import read_acceptance
+from vllm.entrypoints.burst.evaluate.environment import describe_host
 from vllm.entrypoints.burst.evaluate.measure import Backend, Load, OnReply
 from vllm.entrypoints.burst.evaluate.results import OURS, PLAIN, STOCK, Reply, Setup
-from vllm.entrypoints.burst.evaluate.tasks import Task
 from vllm.model_executor.drafters.shipped import (
     SHIPPED_DRAFTS,
     SHIPPED_TARGET,
@@ -25,6 +26,8 @@ from vllm.model_executor.drafters.shipped import (
     shipped_config,
 )
 from vllm.outputs import RequestOutput
+from vllm.renderers import renderer_from_config
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils.system_utils import set_env_var
 
 
@@ -56,7 +59,7 @@ def plan_engines(
 
 class Engine:
     def __init__(self, arguments: EngineArgs, spec: dict[str, Any] | None, on: bool):
-        self.arguments = replace(arguments, disable_log_stats=False)
+        self.arguments, self.served_media = arguments, False
         self.switch, self.why_stock, name = str(int(on)), None, PLAIN
         with set_env_var(SWITCH, self.switch):
             config = engines.with_speculation(arguments, spec).create_engine_config()
@@ -64,30 +67,54 @@ class Engine:
                 self.why_stock = why_stock(config.speculative_config)
                 name = STOCK if self.why_stock else OURS
                 spec = spec | {"num_speculative_tokens": engines.draft_depth(config)}
-        self.setup = Setup(name, arguments.model, spec)
+        self.setup, self.config = Setup(name, arguments.model, spec), config
+        self.default_sampling = config.model_config.get_diff_sampling_param()
+
+    @cached_property
+    def environment(self) -> Json:
+        return describe_host(self.arguments, self.config)
+
+    def check(self, requests: Sequence[ChatRequest]) -> None:
+        renderer = renderer_from_config(self.config)
+        try:
+            for request in requests:
+                engines.render(renderer, request, request.sampling["max_tokens"])
+                request.sampling_params(self.default_sampling)
+        finally:
+            renderer.shutdown()
 
     @contextmanager
-    def ready(self, task: Task, max_tokens: int) -> Iterator[None]:
+    def ready(self) -> Iterator[None]:
         print(f"Starting {self.setup.label}...", file=sys.stderr)
         fresh = engines.with_speculation(self.arguments, self.setup.speculative_config)
+        fresh.disable_log_stats = False
         with set_env_var(SWITCH, self.switch), engines.running(fresh) as self.llm:
-            self.inputs = [
-                engines.encode(self.llm, prompt, max_tokens, task.chat)
-                for prompt in task.prompts
-            ]
             yield
 
+    def _prepare(self, load: Load) -> list[tuple[Any, SamplingParams]]:
+        """Tokenize before the clock starts, since a server's engine does not."""
+        if self.served_media:  # Or a later pass would skip the encoder.
+            self.llm.reset_mm_cache()
+            self.llm.reset_encoder_cache()
+        prepared = []
+        for request in load.requests:
+            params = request.sampling_params(self.default_sampling)
+            # The first output must come with the first token, to be timed.
+            params.output_kind = RequestOutputKind.CUMULATIVE
+            prompt = engines.render(self.llm.renderer, request, params.max_tokens or 0)
+            self.served_media |= prompt["type"] != "token"
+            prepared.append(({**prompt, "cache_salt": load.cache_salt}, params))
+        return prepared
+
     def answer(self, load: Load, on_reply: OnReply) -> None:
-        engine, waiting = self.llm.llm_engine, iter(range(len(load.task.prompts)))
+        engine, waiting = self.llm.llm_engine, enumerate(self._prepare(load))
         began: dict[int, float] = {}
         first: dict[int, float] = {}
         while True:
-            for index in islice(waiting, load.concurrency - len(began)):
-                sampling, tokens = load.sampling.of_prompt(index), self.inputs[index]
-                params = SamplingParams(stop=[*load.task.stop], **sampling)
-                prompt = dict(prompt_token_ids=tokens, cache_salt=load.cache_salt)
+            for index, inputs in islice(waiting, load.concurrency - len(began)):
                 began[index] = time.perf_counter()
-                engine.add_request(str(index), cast(Any, prompt), params)
+                with naming(load.requests[index].place):
+                    engine.add_request(str(index), *inputs)
             if not began:
                 return
             for output in engine.step():
@@ -108,5 +135,10 @@ def _reply(output: RequestOutput, seconds_to_first: float, seconds: float) -> Re
     metrics = reply.spec_decode_metrics
     acceptance = Acceptance(tuple(metrics.histogram)) if metrics else None
     return Reply(
-        reply.text, len(reply.token_ids), seconds_to_first, seconds, acceptance
+        reply.text,
+        len(reply.token_ids),
+        seconds_to_first,
+        seconds,
+        acceptance,
+        reply.finish_reason == "length",
     )

@@ -1,22 +1,36 @@
 """Draws each setup's speed, and its acceptance by position."""
 
+import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from vllm.entrypoints.burst.evaluate.results import STOCK, Json
+from vllm.entrypoints.burst.chat_request import Json
+from vllm.entrypoints.burst.evaluate.results import STOCK
+from vllm.entrypoints.burst.evaluate.tables import conditions, heading
+
+CHARS_AN_INCH = 15  # of the small print
 
 
-def draw(runs: Sequence[Json], file: Path) -> None:
-    by_setup = defaultdict(list)
+def draw(saved: Json, file: Path) -> None:
+    runs, by_setup = saved["runs"], defaultdict(list)
     for run in runs:
         by_setup[run["setup"]].append(run)
     loads = sorted({run["concurrency"] for run in runs})
     drafted = any(run["acceptance"] for run in runs)
-    figure = Figure(figsize=(6.5 + 5 * drafted, 4.5), layout="constrained")
+    inches = 6.5 + 5 * drafted
+    small_print = [
+        part
+        for line in (heading(saved), *conditions(saved))
+        for part in textwrap.wrap(line, int(inches * CHARS_AN_INCH), max_lines=3)
+    ]
+    figure = Figure((inches, 4.5 + len(small_print) / 7), layout="constrained")
+    # A $ in a file's name or a flag is not mathematics.
+    figure.supxlabel(
+        "\n".join(small_print), x=0.01, ha="left", size=7.5, parse_math=False
+    )
     panels = figure.subplots(1, 1 + drafted, squeeze=False)[0]
     width = 0.8 / len(by_setup)
     for number, (label, own) in enumerate(by_setup.items()):
@@ -27,6 +41,7 @@ def draw(runs: Sequence[Json], file: Path) -> None:
             width,
             color=colour,
             label=label,
+            yerr=[*zip(*map(_whiskers, own), strict=True)],
         )
         if acceptance := own[0]["acceptance"]:
             shares = acceptance["by_position"]
@@ -43,3 +58,9 @@ def draw(runs: Sequence[Json], file: Path) -> None:
         panels[1].yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside right upper")
     figure.savefig(file, dpi=120)
+
+
+def _whiskers(run: Json) -> tuple[float, float]:
+    """How far the slowest pass is below the median, and the fastest above it."""
+    speed, spread = run["tokens_a_second"], run.get("spread")
+    return (speed - spread["min"], spread["max"] - speed) if spread else (0, 0)

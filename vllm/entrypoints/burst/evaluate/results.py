@@ -1,23 +1,25 @@
 """Keeps each reply as it comes, and works out the figures."""
 
 import json
+import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from statistics import median
 
 import numpy as np
 
 from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.chat_request import ChatRequest, Json
+from vllm.entrypoints.burst.evaluate.ranking import rank
+from vllm.entrypoints.burst.evaluate.sampling import Sampling
 from vllm.entrypoints.burst.evaluate.tasks import Task, given_answer
 
 PLAIN, STOCK, OURS, SERVER = "plain", "stock", "vllm-burst", "server"
 RESULTS, REPLIES = "results.json", "replies.jsonl"
 FORMAT = 1
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Reply:
     seconds: float
     # vLLM has none for a reply that a stop string ended, or unless a server is told to.
     acceptance: Acceptance | None
+    cut_off: bool = False  # by max_tokens
 
 
 @dataclass(frozen=True)
@@ -44,27 +47,77 @@ class Setup:
 
 
 @dataclass
+class Pass:
+    """One timed pass through the prompts, from the first request to the last reply."""
+
+    replies: dict[int, Reply] = field(default_factory=dict)  # by the prompt's index
+    began: float = math.inf
+    seconds: float = 0.0
+
+    def add(self, index: int, reply: Reply) -> None:
+        now = time.perf_counter()
+        self.replies[index] = reply
+        self.began = min(self.began, now - reply.seconds)
+        self.seconds = now - self.began
+
+    @property
+    def tokens(self) -> int:
+        return sum(reply.tokens for reply in self.replies.values())
+
+
+@dataclass
 class Run:
     setup: Setup
     concurrency: int
-    replies: dict[int, Reply] = field(default_factory=dict)  # by the prompt's index
-    began: float = field(default_factory=time.perf_counter)
-    seconds: float = 0.0
+    passes: list[Pass] = field(default_factory=list)
     # From the engine's counters, which on a server include other clients' requests.
     counted: Acceptance | None = None
 
+    @property
+    def replies(self) -> dict[int, Reply]:
+        """The first pass's, which are kept and scored. The others only add times."""
+        return self.passes[0].replies
+
+    @property
+    def timed(self) -> list[Pass]:
+        """Leave out a later pass that was interrupted."""
+        return [each for each in self.passes if len(each.replies) == len(self.replies)]
+
+    @property
+    def speeds(self) -> list[float]:
+        return [each.tokens / each.seconds for each in self.timed]
+
+
+def load_results(path: Path) -> Json:
+    file = path / RESULTS if path.is_dir() else path
+    try:
+        saved = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not a {RESULTS}: {error}") from error
+    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+        raise ValueError(f"{file} is not a {RESULTS} of format {FORMAT}.")
+    return saved
+
 
 class Results:
-    def __init__(self, folder: Path, task: Task, sampling: Mapping[str, Any]):
+    def __init__(self, folder: Path, task: Task, sampling: Sampling):
         if any((folder / name).exists() for name in (RESULTS, REPLIES)):
             raise ValueError(f"{folder} already holds results. Choose another --out.")
         self.folder, self.task, self.sampling = folder, task, sampling
+        self.environment: Json = {}
+        self.default_sampling: Json = {}
         self.runs: list[Run] = []
         self.complete = False
 
+    def requests(self, repeat: int = 0) -> list[ChatRequest]:
+        """Each pass has seeds of its own, so a spread includes the luck of sampling."""
+        numbered = enumerate(self.task.prompts, repeat * len(self.task.prompts))
+        return [self.sampling.apply(request, number) for number, request in numbered]
+
     def add(self, run: Run, index: int, reply: Reply) -> None:
-        run.replies[index] = reply
-        run.seconds = time.perf_counter() - run.began
+        run.passes[-1].add(index, reply)
+        if len(run.passes) > 1:
+            return
         if len(run.replies) == 1:
             self.runs.append(run)
         row = {
@@ -78,16 +131,21 @@ class Results:
             print(json.dumps(row), file=file)
 
     def save(self) -> Json:
-        runs = [self._figures(run) for run in self.runs]
+        runs, prompts = [self._figures(run) for run in self.runs], self.task.prompts
+        best, undecided = rank(runs if self.complete else [])
         saved = {
             "format": FORMAT,
             "task": self.task.name,
-            "prompts": len(self.task.prompts),
-            "categories": [*dict.fromkeys(p.category for p in self.task.prompts)],
-            "sampling": self.sampling,
+            "prompts": len(prompts),
+            "skipped_rows": self.task.num_skipped_rows,
+            "unsent_turns": sum(prompt.num_unsent_turns for prompt in prompts),
+            "categories": [*dict.fromkeys(prompt.category for prompt in prompts)],
+            "sampling": self.sampling.to_json(self.default_sampling),
+            "environment": self.environment,
             "complete": self.complete,
             "runs": runs,
-            "best": _best(runs) if self.complete else [],
+            "best": best,
+            "undecided": undecided,
         }
         partial = self.folder / f"{RESULTS}.part"
         partial.write_text(json.dumps(saved, indent=2) + "\n")
@@ -95,25 +153,30 @@ class Results:
         return saved
 
     def _figures(self, run: Run) -> Json:
-        replies = run.replies.values()
-        total = _total(replies) or run.counted
+        first, speeds = run.passes[0], run.speeds
+        total = _total(run.replies.values()) or run.counted
+        timed = [reply for each in run.timed for reply in each.replies.values()]
         decoding = [
             (reply.seconds - reply.seconds_to_first) / (reply.tokens - 1)
-            for reply in replies
+            for reply in timed
             if reply.tokens > 1
         ]
+        spread = {"min": round(min(speeds), 2), "max": round(max(speeds), 2)}
         return {
             "setup": run.setup.label,
             **vars(run.setup),
             "concurrency": run.concurrency,
-            "replies": len(replies),
-            "tokens": sum(reply.tokens for reply in replies),
-            "seconds": round(run.seconds, 3),
-            "tokens_a_second": round(_speed(run), 2),
+            "replies": len(run.replies),
+            "cut_off": sum(reply.cut_off for reply in run.replies.values()),
+            "tokens": first.tokens,
+            "seconds": round(first.seconds, 3),
+            "tokens_a_second": round(median(speeds), 2),
+            "tokens_a_second_by_pass": [round(speed, 2) for speed in speeds],
+            "spread": spread if len(speeds) > 1 else None,
             "latency_ms": {
-                "first_token": _percentiles([r.seconds_to_first for r in replies]),
+                "first_token": _percentiles([r.seconds_to_first for r in timed]),
                 "later_token": _percentiles(decoding),
-                "reply": _percentiles([reply.seconds for reply in replies]),
+                "reply": _percentiles([reply.seconds for reply in timed]),
             },
             "acceptance": total.to_json() if total and total.steps else None,
             "acceptance_by_category": self._by_category(run),
@@ -146,32 +209,15 @@ class Results:
             if (plain.setup.engine, plain.concurrency) != (PLAIN, run.concurrency):
                 continue
             if plain.replies.keys() == run.replies.keys():
-                figures["speedup"] = round(_speed(run) / _speed(plain), 3)
-            if self.sampling["temperature"] == 0:
-                figures["identical"] = _share(
-                    reply.text == plain.replies[index].text
-                    for index, reply in run.replies.items()
-                )
+                speedup = median(run.speeds) / median(plain.speeds)
+                figures["speedup"] = round(speedup, 3)
+            if same := [
+                reply.text == plain.replies[index].text
+                for index, reply in run.replies.items()
+                if self.sampling.is_greedy(self.task.prompts[index])
+            ]:
+                figures["identical"] = _share(same)
         return figures
-
-
-def _best(runs: list[Json]) -> list[Json]:
-    """Pick the fastest of the compared setups at each concurrency."""
-    rivals = defaultdict(list)
-    for run in runs:
-        if run["engine"] in (PLAIN, OURS):
-            rivals[run["concurrency"]].append(run)
-    fastest = [
-        max(group, key=lambda run: run["tokens_a_second"])
-        for group in rivals.values()
-        if len(group) > 1
-    ]
-    keys = "concurrency", "speculative_config", "speedup"
-    return [{key: run[key] for key in keys} for run in fastest]
-
-
-def _speed(run: Run) -> float:
-    return sum(reply.tokens for reply in run.replies.values()) / run.seconds
 
 
 def _total(replies: Collection[Reply]) -> Acceptance | None:

@@ -1,14 +1,16 @@
 """The prompts of each task, and how a reply is scored."""
 
 import re
+import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
 from vllm import envs
 from vllm.entrypoints.burst.chat_request import ChatRequest
-from vllm.entrypoints.burst.prompt_file import read_requests, spread
+from vllm.entrypoints.burst.prompt_file import iter_requests, read_requests, spread
 
 GSM8K_SOURCE = (
     "https://raw.githubusercontent.com/openai/grade-school-math/master/"
@@ -23,14 +25,14 @@ SPEED_BENCH_GAP = "FULL BENCHMARK DATA SHOULD BE FETCHED"
 # A minus after a digit is a subtraction.
 NUMBER = re.compile(r"(?:(?<!\d)-)?\$?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 RESULT_MARK = "####"
+MAX_NAMED_ROWS = 10
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     prompts: list[ChatRequest]
-    chat: bool = True
-    stop: tuple[str, ...] = ()
+    num_skipped_rows: int = 0
 
     @property
     def answers(self) -> list[Decimal | None] | None:
@@ -52,29 +54,68 @@ def given_answer(reply: str) -> Decimal | None:
 
 
 def load_task(
-    name: str, data: Path | None, shots: int, shot_data: Path | None, limit: int | None
+    name: str,
+    data: Path | None,
+    shots: int,
+    shot_data: Path | None,
+    limit: int | None,
+    skip_bad_rows: bool = False,
 ) -> Task:
     kind = name.lower().replace("_", "-")
     if kind == "gsm8k":
-        task = _gsm8k(data, shots, shot_data)
-    elif kind == "speed-bench":
-        if data is None:
-            raise ValueError(SPEED_BENCH_HELP)
-        file = data / "qualitative.jsonl" if data.is_dir() else data
-        task = Task(kind, read_requests(file))
-    elif not Path(name).is_file():
+        problems = _gsm8k(data, shots, shot_data)
+        return Task(kind, spread(lambda: problems, limit))
+    if kind == "speed-bench":
+        file, name = _speed_bench_file(data), kind
+    elif not (file := Path(name)).is_file():
         raise ValueError(f"{name!r} is not gsm8k, speed-bench or a file.")
     elif data is not None:
         raise ValueError(f"Both {name} and --data {data} give prompts. Name only one.")
-    else:
-        task = Task(Path(name).name, read_requests(Path(name)))
-    for prompt in task.prompts:
-        if prompt.text.startswith(SPEED_BENCH_GAP):
-            raise ValueError(f"{prompt.place} is a placeholder. {SPEED_BENCH_HELP}")
-    return replace(task, prompts=spread(lambda: task.prompts, limit))
+    bad_rows: dict[str, None] = {}  # A limit reads the file twice.
+
+    def skip(error: ValueError) -> None:
+        if not skip_bad_rows:
+            raise ValueError(f"{error} --skip-bad-rows leaves such rows out.")
+        if str(error) not in bad_rows and len(bad_rows) < MAX_NAMED_ROWS:
+            print(f"Skipping {error}", file=sys.stderr)
+        bad_rows[str(error)] = None
+
+    def read() -> Iterator[ChatRequest]:
+        for request in iter_requests(file, skip):
+            if request.text.startswith(SPEED_BENCH_GAP):
+                skip(
+                    ValueError(f"{request.place} is a placeholder. {SPEED_BENCH_HELP}")
+                )
+            else:
+                yield _first_turn(request) if kind == "speed-bench" else request
+
+    if not (prompts := spread(read, limit)):
+        raise ValueError(f"{file} has only placeholders. {SPEED_BENCH_HELP}")
+    return Task(Path(name).name, prompts, len(bad_rows))
 
 
-def _gsm8k(data: Path | None, shots: int, shot_data: Path | None) -> Task:
+def _speed_bench_file(data: Path | None) -> Path:
+    if data is None:
+        raise ValueError(SPEED_BENCH_HELP)
+    if not data.is_dir():
+        return data
+    # NVIDIA's script names the file by the subset alone, or as NeMo Gym does.
+    for name in ("qualitative.jsonl", "speed_bench_qualitative_benchmark.jsonl"):
+        if (data / name).exists():
+            return data / name
+    raise ValueError(f"{data} has no qualitative.jsonl. {SPEED_BENCH_HELP}")
+
+
+def _first_turn(request: ChatRequest) -> ChatRequest:
+    """SPEED-Bench lists a user's turns as messages, with no replies between them."""
+    if any(message["role"] != "user" for message in request.messages):
+        return request
+    first, *later = request.messages
+    unsent = request.num_unsent_turns + len(later)
+    return replace(request, messages=[first], num_unsent_turns=unsent)
+
+
+def _gsm8k(data: Path | None, shots: int, shot_data: Path | None) -> list[ChatRequest]:
     questions = _read_problems(data or _download("test.jsonl", "--data"))
     examples = []
     if shots:
@@ -85,8 +126,9 @@ def _gsm8k(data: Path | None, shots: int, shot_data: Path | None) -> Task:
     prompts = []
     for question in questions:
         text = f"{opening}Question: {question.text}\nAnswer:"
-        prompts.append(replace(question, messages=[{"role": "user", "content": text}]))
-    return Task("gsm8k", prompts, chat=False, stop=("Question:",))
+        messages, stop = [{"role": "user", "content": text}], {"stop": ["Question:"]}
+        prompts.append(replace(question, messages=messages, chat=False, sampling=stop))
+    return prompts
 
 
 def _read_problems(file: Path) -> list[ChatRequest]:
