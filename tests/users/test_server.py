@@ -78,6 +78,7 @@ def test_eval_counts_what_the_server_counts(url, tmp_path):
     (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     before = accepted_tokens(url)
     flags = f"--url={url}", "--max-tokens=16", "--concurrency=2", "--json"
+    flags += "--warm-ups=1", "--repeats=1"
     result = run("vllm-burst", "eval", file, *flags, "--out", tmp_path)
     assert result.returncode == 0, result.stderr
     [figures] = json.loads(result.stdout)["runs"]

@@ -6,6 +6,7 @@ import sys
 from typing import TextIO
 
 from vllm.entrypoints.burst.option_types import positive
+from vllm.entrypoints.burst.threads import restart_with_short_spin
 from vllm.model_executor.drafters.shipped import (
     SHIPPED_DRAFTS,
     SHIPPED_TARGET,
@@ -49,15 +50,14 @@ def mark(piece: str, drafted: bool, in_colour: bool) -> str:
 
 
 def run(args: argparse.Namespace, out: TextIO) -> None:
+    restart_with_short_spin(out)
+    print("Loading vLLM and the model...", file=sys.stderr)
     # The engine takes seconds to import, which --help should not wait for.
     from vllm.entrypoints.burst.timed_run import Job
 
     prompts, spec = args.prompt or PROMPTS, shipped_config(args.method)
     job = Job(args.target, prompts, args.max_tokens)
-    print("Decoding with the draft...", file=sys.stderr)
-    fast = job.run(spec)
-    print("Decoding without it...", file=sys.stderr)
-    plain = job.run(None)
+    fast, plain = job.run(spec), job.run(None)
     speedup = fast.tokens_per_second / plain.tokens_per_second
     identical = fast.tokens == plain.tokens
     if args.json:
@@ -77,10 +77,10 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         reply = "".join(mark(*piece, in_colour) for piece in job.pieces(steps))
         print(f"\n> {mark(prompt, False, in_colour)}\n{reply}", file=out)
     print(
-        f"\nTokens a step:  {fast.tokens_a_step:.2f}"
-        f"\nSpeed-up:       {speedup:.2f}x ({fast.tokens_per_second:.1f} tokens/s, "
+        f"\nAcceptance length: {fast.tokens_a_step:.2f}"
+        f"\nSpeed-up: {speedup:.2f}x ({fast.tokens_per_second:.1f} tokens/s, "
         f"against {plain.tokens_per_second:.1f} for plain decoding)"
         f"\nIdentical text: {'yes' if identical else 'no'}"
-        f"\nServed by:      {fast.served_by}",
+        f"\nServed by: {fast.served_by}",
         file=out,
     )

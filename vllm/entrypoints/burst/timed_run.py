@@ -1,6 +1,7 @@
 """Decodes prompts greedily, one at a time, noting what each engine step gave."""
 
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from itertools import chain
 from typing import Any, cast
 
 from tokenizers.decoders import DecodeStream
+from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from vllm import LLM, SamplingParams
@@ -80,11 +82,13 @@ class Job:
             disable_log_stats=False,
             use_tqdm_on_load=False,
         )
+        title = "with the draft" if spec else "without the draft"
+        print(f"Starting an engine {title}...", file=sys.stderr)
         with engines.running(arguments) as llm:
             served_by = self._check_live(llm) if spec else "plain decoding"
-            self._reply(llm, self.prompts[0][:WARM_UP_TOKENS], WARM_UP_TOKENS)
+            list(self._steps(llm, self.prompts[0][:WARM_UP_TOKENS], WARM_UP_TOKENS))
             before, began = read_acceptance(llm), time.perf_counter()
-            replies = [self._reply(llm, p, self.max_tokens) for p in self.prompts]
+            replies = self._replies(llm, f"Decoding {title}")
             seconds = time.perf_counter() - began
             acceptance = read_acceptance(llm) - before
         return Run(replies, seconds, acceptance.tokens_a_step, served_by)
@@ -107,15 +111,27 @@ class Job:
             raise ValueError("vLLM did not load the plugin. Is VLLM_PLUGINS set?")
         return "stock vLLM"
 
+    def _replies(self, llm: LLM, title: str) -> list[list[Step]]:
+        replies: list[list[Step]] = []
+        total = len(self.prompts) * self.max_tokens
+        with tqdm(desc=title, total=total, unit="token", mininterval=1) as bar:
+            for prompt in self.prompts:
+                reply: list[Step] = []
+                for step in self._steps(llm, prompt, self.max_tokens):
+                    reply.append(step)
+                    bar.update(len(step))
+                replies.append(reply)
+                bar.total -= self.max_tokens - sum(map(len, reply))
+        return replies
+
     @staticmethod
-    def _reply(llm: LLM, prompt: list[int], max_tokens: int) -> list[Step]:
+    def _steps(llm: LLM, prompt: list[int], max_tokens: int) -> Iterator[Step]:
         params = SamplingParams(
             temperature=0, max_tokens=max_tokens, output_kind=RequestOutputKind.DELTA
         )
-        engine, steps = llm.llm_engine, []
+        engine = llm.llm_engine
         engine.add_request("demo", {"prompt_token_ids": prompt}, params)
         while engine.has_unfinished_requests():
             for output in engine.step():
                 assert isinstance(output, RequestOutput)
-                steps.append(list(output.outputs[0].token_ids))
-        return steps
+                yield list(output.outputs[0].token_ids)

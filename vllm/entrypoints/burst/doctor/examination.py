@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
+from tqdm import tqdm
 
-from vllm import SamplingParams
+from vllm import LLM, SamplingParams
 from vllm.config import VllmConfig
 from vllm.config.burst.methods import BurstConfig
 from vllm.config.burst.options import DRAFT_CHAINS
@@ -18,11 +19,13 @@ from vllm.entrypoints.burst.chat_request import ChatRequest
 from vllm.entrypoints.burst.doctor.diagnosis import ENGINE, Diagnosis
 from vllm.entrypoints.burst.doctor.recording import Recorder, Text
 from vllm.entrypoints.burst.doctor.second_opinion import SecondOpinion, wiring_of
+from vllm.inputs import tokens_input
 from vllm.model_executor.drafters.description import (
     WrongTarget,
     check_saved_config,
     drafter_of,
 )
+from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 # These make the engine accept other drafts than those that are right.
@@ -48,6 +51,7 @@ def examine(
     with_reference: bool = True,
 ) -> Diagnosis:
     place = reference_device(device)
+    print("Checking the configs and the draft's tensors...", file=sys.stderr)
     # A fault of the target or of a flag is bad input, and no finding about the draft.
     engines.with_speculation(arguments, None).create_model_config()
     try:
@@ -65,7 +69,7 @@ def examine(
     if reason := why_stock(config.speculative_config):
         notes.append(f"Stock vLLM serves this pair: {reason}.")
 
-    print("Decoding in the engine...", file=sys.stderr)
+    print("Starting the engine...", file=sys.stderr)
     texts, measured = decode(
         engines.with_speculation(arguments, spec), prompts, max_tokens
     )
@@ -129,16 +133,14 @@ def decode(
     measured = {}
     with engines.running(arguments) as llm:
         depth = engines.draft_depth(llm.llm_engine.vllm_config)
-        params = SamplingParams(temperature=0, max_tokens=max_tokens, detokenize=False)
         encoded = {
             name: [engines.encode(llm, prompt, max_tokens) for prompt in each]
             for name, each in prompts.items()
         }
         for name, inputs in encoded.items():
             steps: list[int] = []
-            outputs = llm.generate(cast(Any, inputs), params, use_tqdm=False)
-            for prompt, output in zip(inputs, outputs, strict=True):
-                reply = output.outputs[0]
+            replies = answer(llm, inputs, max_tokens, f"Answering {name}")
+            for prompt, reply in zip(inputs, replies, strict=True):
                 texts[name].append(text := Text(prompt, list(reply.token_ids)))
                 if metrics := reply.spec_decode_metrics:
                     room = len(text.anchors(depth))
@@ -150,6 +152,26 @@ def decode(
                 )
             measured[name] = {ENGINE: Acceptance.of_steps(steps, depth)}
     return texts, measured
+
+
+def answer(
+    llm: LLM, prompts: Sequence[list[int]], max_tokens: int, title: str
+) -> list[CompletionOutput]:
+    """Progress is counted in tokens, since a batch's replies all end late."""
+    engine = llm.llm_engine
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, detokenize=False)
+    for index, prompt in enumerate(prompts):
+        engine.add_request(str(index), tokens_input(prompt), params)
+    replies: dict[int, CompletionOutput] = {}
+    with tqdm(desc=title, total=len(prompts) * max_tokens, unit="token") as bar:
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                assert isinstance(output, RequestOutput)
+                replies[int(output.request_id)] = reply = output.outputs[0]
+                if output.finished:
+                    bar.total -= max_tokens - len(reply.token_ids)
+            bar.update(sum(len(each.token_ids) for each in replies.values()) - bar.n)
+    return [replies[index] for index in range(len(prompts))]
 
 
 def steps_inside(accepted: Sequence[int], anchors: int) -> list[int]:

@@ -1,10 +1,12 @@
-"""The target's hidden states, from transformers: the engine has no part in them."""
+"""The target's hidden states, from tqdm import tqdm
+from transformers: the engine has no part in them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
+from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
 from vllm.config import ModelConfig
@@ -72,7 +74,7 @@ class Recorder:
         # transformers only returns the last stream with the norm applied.
         last: list[torch.Tensor] = []
         with decoder.norm.register_forward_pre_hook(lambda _, x: last.append(x[0])):
-            for text in texts:
+            for text in tqdm(texts, "Recording the target", unit="reply"):
                 tokens = torch.tensor(text.prompt + text.reply).to(self.target.device)
                 *inner, normed = decoder(
                     input_ids=tokens[None], output_hidden_states=True, use_cache=False

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+from tqdm import tqdm
+
 from vllm.entrypoints.burst.doctor.recording import Recording
 from vllm.entrypoints.burst.doctor.replay import Replay, Wiring
 from vllm.entrypoints.burst.doctor.suspects import Suspect, Suspects
@@ -29,8 +31,12 @@ def find_faults(
         done = {fault.name for fault in found}
         field = [each for each in suspects.of(wiring) if each.name not in done]
         for blocks, kept in ROUNDS:
-            field.sort(key=lambda s: -replay.closeness(s.wiring, recordings, blocks))
-            del field[kept:]
+            scores = [
+                replay.closeness(suspect.wiring, recordings, blocks)
+                for suspect in tqdm(field, "Trying usual mistakes", unit="edit")
+            ]
+            order = sorted(range(len(field)), key=lambda index: -scores[index])
+            field = [field[index] for index in order[:kept]]
         after = accepted(field[0].wiring)
         if not is_clear_gain(before, after):
             break

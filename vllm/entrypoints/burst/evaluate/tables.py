@@ -76,7 +76,7 @@ def _flags(values: Json) -> str:
     return ", ".join(
         f"{name}={value if isinstance(value, str) else json.dumps(value)}"
         for name, value in values.items()
-        if value is not None
+        if value not in (None, "")
     )
 
 
