@@ -16,6 +16,10 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 # takes all below 2 ** -12.6, where a node is not worth a row on any card.
 NUM_BINS, BINS_PER_OCTAVE = 64, 5
 
+# A draft goes to the scheduler's grammars as one integer. The bits from this one up
+# count the nodes between it and its parent, so a chain's drafts are just its tokens.
+SKIP_SHIFT = 32
+
 Message = TypeVar("Message")
 
 
@@ -42,6 +46,7 @@ class StepReport(NamedTuple):
     slots: np.ndarray | None = None  # [requests] indices into `lookup_masks`
     # With `time_steps`, this has the steps whose times came in since the last report.
     times: StepTimes | None = None
+    has_custom_processor: np.ndarray | None = None  # [requests] None if none has
 
 
 @dataclass
@@ -58,8 +63,12 @@ class ReportedOutput(ModelRunnerOutput):
 
 @dataclass(slots=True)
 class BurstSpecDecodingStats(SpecDecodingStats):
+    # vLLM's own counts go by depth. This one has every branch of a tree.
+    num_verified_nodes: int = 0
     # The accepted tokens that the lookup found, and the draft had not put first.
     num_lookup_tokens: int = 0
+    # The requests that have newly got a chain in place of a tree.
+    num_chain_requests: int = 0
     times: StepTimes | None = None
 
 
