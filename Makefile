@@ -6,10 +6,13 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 unexport PYTHONDONTWRITEBYTECODE
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo test quick lint pytest
+.PHONY: demo serve test quick lint pytest
 
 demo: .venv/.installed
 	@$(BIN)/vllm-burst demo $(ARGS)
+
+serve: .venv/.installed
+	@examples/serve.sh $(ARGS)
 
 test: .venv/.tools
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest

@@ -1,17 +1,14 @@
-"""Speculative decoding with the offline API. Nothing here is specific to vllm-burst,
-except that the draft comes in its wheel."""
+"""Speculative decoding with vLLM's offline API, and a draft that comes in the wheel.
+
+After `make demo`, run: .venv/bin/python examples/offline.py
+"""
 
 from vllm import LLM, SamplingParams
-from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS, SHIPPED_TARGET
 
 if __name__ == "__main__":
     llm = LLM(
-        SHIPPED_TARGET,
-        speculative_config={
-            "method": "dflash",
-            "model": str(SHIPPED_DRAFTS["dflash"]),
-            "num_speculative_tokens": 7,
-        },
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        speculative_config={"method": "dflash", "model": "burst:dflash"},
     )
     question = {"role": "user", "content": "What is the capital of France?"}
     [output] = llm.chat([question], SamplingParams(temperature=0, max_tokens=48))

@@ -106,6 +106,15 @@ def test_a_sweep_runs_a_lowered_k_once(model, draft):
     assert labels == ["plain", "vllm-burst, K=3", "vllm-burst, K=7"]
 
 
+def test_both_sides_default_to_the_drafts_trained_block(model, draft):
+    spec = {"method": "dflash", "model": str(draft)}
+    planned = plan_engines(EngineArgs(model, speculative_config=spec), None, True)
+    assert [each.setup.label for each in planned[1:]] == [
+        "stock, K=7",
+        "vllm-burst, K=7",
+    ]
+
+
 def test_an_engine_gets_the_whole_request_over_the_models_defaults(model):
     [engine] = plan_engines(EngineArgs(model, max_model_len=32), None, False)
     engine.llm = SimpleNamespace(renderer=renderer_from_config(engine.config))

@@ -77,10 +77,10 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         reply = "".join(mark(*piece, in_colour) for piece in job.pieces(steps))
         print(f"\n> {mark(prompt, False, in_colour)}\n{reply}", file=out)
     print(
-        f"\nAcceptance length: {fast.tokens_a_step:.2f}"
-        f"\nSpeed-up: {speedup:.2f}x ({fast.tokens_per_second:.1f} tokens/s, "
+        f"\nTokens a step:  {fast.tokens_a_step:.2f}"
+        f"\nSpeed-up:       {speedup:.2f}x ({fast.tokens_per_second:.1f} tokens/s, "
         f"against {plain.tokens_per_second:.1f} for plain decoding)"
         f"\nIdentical text: {'yes' if identical else 'no'}"
-        f"\nServed by: {fast.served_by}",
+        f"\nServed by:      {fast.served_by}",
         file=out,
     )

@@ -13,7 +13,10 @@ BUILT_IN, YOURS = "built-in prompts", "your prompts"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", help="a folder, or a name on the Hugging Face hub")
-    parser.add_argument("draft", help="the same. For MTP, name the target again")
+    parser.add_argument(
+        "draft",
+        help="the same, or such as burst:dflash. For MTP, name the target again",
+    )
     parser.add_argument(
         "--data", type=Path, help="your requests, in any file that eval reads"
     )
@@ -43,11 +46,12 @@ def run(args: argparse.Namespace, out: TextIO) -> int:
     # The engine takes seconds to import, which --help should not wait for.
     from vllm.engine.arg_utils import EngineArgs
     from vllm.entrypoints.burst.doctor.examination import examine
+    from vllm.model_executor.drafters.shipped import find_draft
 
     args.model = args.target
     diagnosis = examine(
         EngineArgs.from_cli_args(args),
-        args.draft,
+        find_draft(args.draft),
         prompts,
         args.max_tokens,
         args.reference_device,
