@@ -88,6 +88,13 @@ def test_a_winner_is_named_only_if_it_is_clear(
     assert ("Fastest with" in text) == bool(saved["best"]) != bool(saved["undecided"])
 
 
+def test_stocks_memory_of_earlier_passes_is_pointed_out(tmp_path):
+    saved = compared(tmp_path, {"plain": [4, 4], "stock": [1, 1]})
+    assert "flatters" not in summary(saved)
+    saved["runs"][1]["speculative_config"] = SPEC | {"method": "suffix"}
+    assert "flatters" in summary(saved)
+
+
 def keys_of(value, path=()):
     if isinstance(value, list):
         return {key for item in value for key in keys_of(item, path)}

@@ -46,9 +46,6 @@ def plan_engines(
             spec["method"] = shipped["method"]
     if not spec and (compare or depths):
         raise ValueError("--compare and --k need a --speculative-config.")
-    if compare and not depths and "num_speculative_tokens" not in spec:
-        # Both sides get our default, which is the draft's trained block.
-        spec = Engine(arguments, spec, True).setup.speculative_config or spec
     specs = [spec | {"num_speculative_tokens": k} for k in depths or ()] or [spec]
     planned = [Engine(arguments, None, True)] if compare or depths or not spec else []
     for each in filter(None, specs):

@@ -27,6 +27,10 @@ COLUMNS = (
     ("Acceptance length", "acceptance tokens_a_step", ".2f"),
 )
 MOST_POSITIONS = 16  # Under a budget, results.json has up to 62.
+STOCK_REMEMBERS = (
+    "Stock's suffix method drafts from the replies of earlier passes, which flatters "
+    "it. For first-time traffic, use --warm-ups 0 --repeats 1 and one concurrency."
+)
 NO_CATEGORIES = (
     "For acceptance by category, start the server with "
     "--per-request-spec-decode-metrics summary."
@@ -42,7 +46,7 @@ def summary(saved: Json) -> str:
     ]
     if drafted:
         parts += [_positions(drafted), _categories(drafted, saved["categories"])]
-    parts += _omissions(saved)
+    parts += _caveats(saved)
     endings = sorted(
         [*saved["best"], *saved.get("undecided", ())], key=lambda e: e["concurrency"]
     )
@@ -80,18 +84,21 @@ def _flags(values: Json) -> str:
     )
 
 
-def _omissions(saved: Json) -> list[str]:
-    notes = []
+def _caveats(saved: Json) -> list[str]:
+    notes, runs = [], saved["runs"]
     if count := saved.get("skipped_rows"):
         notes.append(f"Bad rows that were skipped: {count}.")
     if count := saved.get("unsent_turns"):
         notes.append(
             f"Later turns not sent, as the file has no replies for them: {count}."
         )
-    if any(run.get("cut_off") and run["accuracy"] is not None for run in saved["runs"]):
+    if any(run.get("cut_off") and run["accuracy"] is not None for run in runs):
         notes.append(
             "Replies that were cut off lower the accuracy. Raise --max-tokens."
         )
+    specs = [run["speculative_config"] for run in runs if run["engine"] == STOCK]
+    if any(spec.get("method") == "suffix" for spec in specs):
+        notes.append(STOCK_REMEMBERS)
     return notes
 
 
