@@ -164,6 +164,17 @@ def test_a_forced_tool_call_constrains_the_reply(tmp_path):
     assert [*params.structured_outputs.json["properties"]] == ["b"]
 
 
+def test_the_older_form_of_tools_is_kept(tmp_path):
+    call = {"name": "a", "arguments": "{}"}
+    called = {"role": "assistant", "content": None, "function_call": call}
+    result = {"role": "function", "name": "a", "content": "7"}
+    row = dict(messages=[*said("q"), called, result], functions=[tool("a")["function"]])
+    request = parse(tmp_path, row)
+    assert request.tools == [tool("a")]
+    _, called, result = request.to_openai().messages
+    assert called["tool_calls"][0]["function"] == call and result["role"] == "tool"
+
+
 def test_a_completions_request_gets_no_chat_template(tmp_path):
     row = dict(custom_id="1", url="/v1/completions", body={"prompt": "a"})
     assert not parse(tmp_path, row).chat and parse(tmp_path, row["body"]).chat
@@ -199,6 +210,7 @@ def test_a_bad_row_of_another_kind_of_file_is_named(tmp_path, name, text, messag
         ('{"text": "a"}', "line 4: it has none of the keys"),
         ('{"prompt": 7}', "line 4: 'prompt' must hold text"),
         ('{"prompt": " "}', "line 4: 'prompt' must hold text"),
+        ('{"prompt": "cut \\ud83d"}', "line 4: .* surrogates not allowed"),
         ('{"turns": []}', "line 4: 'turns' has no message from the user"),
         ('{"prompt": "a", "Prompt": "b"}', "line 4: two of its keys differ only"),
     ],

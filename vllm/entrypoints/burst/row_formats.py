@@ -72,8 +72,8 @@ class Options(BaseModel):
 
 def parse_row(place: str, row: Any) -> ChatRequest:
     fields = _unwrapped(_fields(row))
-    url = str(fields.get("url", "")) if "custom_id" in fields else ""
-    if url and not url.endswith(ENDPOINTS):
+    url = str(fields.get("url", ""))
+    if "custom_id" in fields and url and not url.endswith(ENDPOINTS):
         raise ValueError(f"a request to {url} generates no text")
     key = next((key for key in TEXT_KEYS if key in fields), None)
     if key is None:
@@ -85,6 +85,7 @@ def parse_row(place: str, row: Any) -> ChatRequest:
     fields["max_tokens"] = next(limits, None)
     if str(fields.get("stop")).startswith('["'):
         fields["stop"] = _decoded(fields["stop"])
+    fields.setdefault("tools", fields.get("functions"))  # The API's older name.
     options = Options.model_validate(fields).model_dump(exclude_none=True)
     tools = [*map(_tool, options.pop("tools", []))]
 
@@ -112,7 +113,7 @@ def parse_row(place: str, row: Any) -> ChatRequest:
         options.pop("response_format", None),
         Sampling.model_validate(fields).model_dump(exclude_none=True),
         options,
-        chat=not (url and key == "prompt"),
+        chat=not (key == "prompt" and url.endswith("/v1/completions")),
         category=str(fields.get("category", NO_CATEGORY)).strip(),
         answer=str(fields["answer"]) if "answer" in fields else None,
         num_unsent_turns=num_unsent_turns,
@@ -155,7 +156,9 @@ def _conversation(key: str, fields: Json) -> list[Json]:
     if key == "prompt" and sum(isinstance(item, str) for item in items) > 1:
         raise ValueError("'prompt' holds several prompts. Give each its own row")
     history = _decoded(fields.get("history", [])) if key == "instruction" else []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 for pair in history
+    ):
         raise ValueError("'history' must hold pairs of a question and its reply")
     earlier = [
         {"role": role, "content": text}
@@ -177,14 +180,21 @@ def _message(key: str, item: Any) -> Json:
     elif not isinstance(content, str):
         raise ValueError(f"{key!r} must hold text")
     extras = {name: fields[name] for name in MESSAGE_KEYS if fields.get(name)}
+    if call := fields.get("function_call"):  # The API's older form of a tool call.
+        extras["tool_calls"] = [{"id": "", "type": "function", "function": call}]
     if role == "tool":  # The API asks for an id, and data sets have none.
         extras.setdefault("tool_call_id", "")
-    return {"role": role, "content": content, **extras}
+    message = {"role": role, "content": content, **extras}
+    # This refuses half a character, as a log holds that was cut inside an emoji.
+    json.dumps(message, ensure_ascii=False, default=str).encode()
+    return message
 
 
 def _content_part(part: str | Json) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if not isinstance(part.get("text", ""), str):
+        raise ValueError("a content part's 'text' must hold text")
     if part.get("type") in ("input_text", "output_text"):  # The Responses API's names.
         return {"type": "text", "text": part.get("text", "")}
     return part
