@@ -9,6 +9,9 @@ if __name__ == "__main__":
     llm = LLM(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         speculative_config={"method": "dflash", "model": "burst:dflash"},
+        # So small a model need not take a whole GPU.
+        gpu_memory_utilization=0.1,
+        kv_cache_memory_bytes=1 << 30,
     )
     question = {"role": "user", "content": "What is the capital of France?"}
     [output] = llm.chat([question], SamplingParams(temperature=0, max_tokens=48))

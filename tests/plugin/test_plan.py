@@ -224,8 +224,8 @@ def test_sparse_latent_attention_is_never_sized_for_trees(tmp_path):
 
 def test_a_method_that_is_not_ours_goes_to_stock_by_name(target, monkeypatch):
     stock = "vllm.v1.worker.gpu.spec_decode.ngram.config.NgramSpeculatorConfig"
-    monkeypatch.setitem(speculator_config._CONFIG_BY_METHOD, "ngram", stock)
     flags = EngineArgs(target, spec_method="ngram", spec_tokens=3)
+    monkeypatch.setitem(speculator_config._CONFIG_BY_METHOD, "ngram", stock)
     spec = flags.create_engine_config().speculative_config
     assert why_stock(spec) == "only vLLM has ngram"
 
