@@ -11,10 +11,10 @@ from importlib.metadata import version
 from types import ModuleType
 from typing import TextIO
 
-from vllm.entrypoints.burst import demo, doctor, evaluate
+from vllm.entrypoints.burst import demo, doctor, evaluate, train
 from vllm.plugins.burst import why_wrong_vllm
 
-COMMANDS = {"demo": demo, "doctor": doctor, "eval": evaluate}
+COMMANDS = {"demo": demo, "doctor": doctor, "eval": evaluate, "train": train}
 ENGINE_FLAGS = "It also takes the engine's flags: see `vllm serve --help`."
 
 

@@ -1,0 +1,47 @@
+"""Groups replies into rounds for the engine, and examples into batches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from random import Random
+
+from vllm.entrypoints.burst.train.features import Example, FeatureSource
+from vllm.entrypoints.burst.train.reply_log import Reply, ReplyLog
+
+# More anchors in a text would spread the cost of its prefill further, but attention
+# among their blocks grows with the square.
+TEXT_ANCHORS = 128
+
+
+def rounds(replies: Iterable[Reply], num_tokens: int) -> Iterator[list[Reply]]:
+    """Each round ends with the reply that takes it to `num_tokens`."""
+    taken, size = [], 0
+    for reply in replies:
+        taken.append(reply)
+        size += len(reply.prompt) + len(reply.tokens)
+        if size >= num_tokens:
+            yield taken
+            taken, size = [], 0
+    if taken:
+        yield taken
+
+
+def batches(
+    examples: Sequence[Example], text_anchors: int, max_anchors: int, max_tokens: int
+) -> list[list[Example]]:
+    """Replies of like length go together. Both limits count the padding."""
+    groups: list[list[Example]] = [[]]
+    longest = 0
+    for example in sorted(examples, key=lambda each: each.num_anchors):
+        count, longest = len(groups[-1]) + 1, max(longest, len(example.tokens))
+        num_anchors = count * min(example.num_anchors, text_anchors)
+        if count > 1 and (num_anchors > max_anchors or count * longest > max_tokens):
+            groups.append([])
+            longest = len(example.tokens)
+        groups[-1].append(example)
+    return groups
+
+
+def endless_examples(
+    source: FeatureSource, log: ReplyLog, round_tokens: int, rng: Random
+) -> Iterator[list[Example]]:
+    while True:
+        yield from map(source.examples, rounds(log.shuffled(rng), round_tokens))

@@ -1,0 +1,190 @@
+"""Trains DFlash, DFlash2 and DSpark drafts, through the reference drafter."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from speculators.losses import dflash_loss_decay
+from torch.nn.utils.rnn import pad_sequence
+
+from vllm.entrypoints.burst.doctor.replay import Wiring
+from vllm.entrypoints.burst.train.features import Example, Tables
+from vllm.entrypoints.burst.train.learner import (
+    Learner,
+    Outcome,
+    initial_norm,
+    trainable,
+)
+from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, bigram_query
+from vllm.model_executor.drafters.checkpoint import tensor_shapes
+from vllm.model_executor.drafters.description import DraftDescription
+from vllm.model_executor.drafters.reference import ReferenceDrafter
+
+FROZEN = "embed_tokens.weight", "lm_head.weight", "d2t"
+# These start at zero, so that a new head or convolution changes no draft at first.
+STARTS_AT_ZERO = "bias", "kernel_projection.weight", "successor_codebook", "w2.weight"
+# Position k of a block counts exp(-k / DECAY) in the loss, as published for DFlash.
+DECAY = 4.0
+
+
+class BlockLearner(Learner):
+    max_batch_tokens = 32_768
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        depth: int,
+        tensors: Mapping[str, torch.Tensor],
+        tables: Tables,
+    ):
+        """What `tensors` lack is borrowed from the target, or starts from nothing."""
+        draft, device = wiring.draft, tables.head.device
+        self.depth, self.width = depth, depth + (not wiring.sample_from_anchor)
+        frozen = {
+            "embed_tokens.weight": tables.embedding,
+            "lm_head.weight": tables.head[: draft.head_vocab_size],
+        }
+        for name in tensors.keys() & FROZEN:
+            dtype = None if name == "d2t" else tables.head.dtype
+            frozen[name] = tensors[name].to(device, dtype)
+        learned = {
+            name: tensors[name] if name in tensors else _initial(name, shape, tables)
+            for name, shape in learned_shapes(draft).items()
+        }
+        weights = trainable(learned, device)
+        self.drafter = ReferenceDrafter(
+            draft,
+            frozen | weights,
+            wiring.mask_embedding,
+            1.0 if "embed_tokens.weight" in tensors else tables.embedding_scale,
+        )
+        super().__init__(weights, self.drafter.head_tokens, len(tables.head))
+
+    def run(
+        self, batch: Sequence[Example], max_anchors: int, generator: torch.Generator
+    ) -> Outcome:
+        tokens, features, candidates, probabilities = (
+            pad_sequence([getattr(each, name) for each in batch], batch_first=True)
+            for name in ("tokens", "features", "candidates", "probabilities")
+        )
+        starts, lengths = torch.tensor(
+            [(each.prompt_length, len(each.candidates)) for each in batch]
+        ).T[..., None]
+        # `places` has each block's anchor and drafts, counted from the reply's start.
+        anchors = _choose_anchors(lengths - 1, max_anchors, generator)
+        places = anchors[..., None] + torch.arange(self.depth + 1)
+        inside = (places < lengths[..., None])[..., 1:]
+        num_anchors = int(inside[..., 0].sum())
+        places = places.minimum(lengths[..., None] - 1).to(self.device)
+        starts, inside = starts.to(self.device), inside.to(self.device)
+        texts = torch.arange(len(batch), device=self.device)[:, None, None]
+
+        contexts = self.drafter.read(features * self.feature_scale)
+        hidden = self.drafter.run_blocks(
+            contexts, tokens, starts + places[..., 0], self.width
+        )
+        blocks = tokens[texts, starts[..., None] + places].flatten(0, 1)
+        drafted, inside = (texts, places[..., 1:]), inside.flatten(0, 1)
+        rows, shares = self.in_head(
+            candidates[drafted].flatten(0, 1), probabilities[drafted].flatten(0, 1)
+        )
+        losses, hits = self._score(
+            hidden[:, :, -self.depth :].flatten(0, 1), blocks, rows, shares
+        )
+        offsets = torch.arange(self.depth, device=self.device)
+        weights = inside * dflash_loss_decay(offsets, DECAY, sample_from_anchor=True)
+        loss = (losses * weights).sum() / weights.sum()
+        return Outcome(loss, num_anchors, (hits & inside).cumprod(1).sum())
+
+    def _score(
+        self,
+        hidden: torch.Tensor,
+        blocks: torch.Tensor,
+        rows: torch.Tensor,
+        shares: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Give each position's loss, and whether its draft is right: [blocks, K].
+
+        A bigram head is given the right previous token. After a wrong one, nothing more
+        is accepted anyway.
+        """
+        drafter, draft = self.drafter, self.drafter.draft
+        logits, losses = drafter.logits(hidden), hidden.new_zeros(())
+        confidence_inputs = hidden
+        if draft.bigram is None:
+            chosen = logits.argmax(2)
+        else:
+            shortlist, head = drafter.shortlist(logits), drafter.bigram_head(hidden)
+            known = blocks[:, :-1].clamp(max=len(head.previous) - 1)
+            previous = F.embedding(known, head.previous)
+            queries = _queries(head, previous) * head.scale
+            if head.kind == BigramKind.SELECTOR:
+                # The backbone learns to fill the shortlist, and this to rank it.
+                following = F.embedding(shortlist.rows, head.following)
+                scores = shortlist.logits + (following * queries[:, :, None]).sum(3)
+                is_same = shortlist.rows[..., None] == rows[:, :, None]
+                wanted = (is_same * shares[:, :, None]).sum(3)
+                losses = -(wanted * scores.float().log_softmax(2)).sum(2)
+            else:
+                logits = logits + F.linear(queries, head.following[: logits.shape[2]])
+                scores = logits.detach().gather(2, shortlist.rows)
+                confidence_inputs = torch.cat([hidden, previous], 2)
+            chosen = shortlist.rows.gather(2, scores.argmax(2, keepdim=True))[..., 0]
+        divergence, _ = self.losses["kl_div"]
+        losses = losses + divergence(logits, self.target_logits(rows, shares)) * (
+            shares.sum(2)
+        )
+        hits = self.head_tokens[chosen] == blocks[:, 1:]
+        if draft.confidence_inputs:
+            confidence = F.linear(
+                confidence_inputs[..., : draft.confidence_inputs].detach(),
+                *(
+                    self.weights[f"confidence_head.proj.{n}"]
+                    for n in ("weight", "bias")
+                ),
+            )
+            losses = losses + F.binary_cross_entropy_with_logits(
+                confidence[..., 0].float(), hits.float(), reduction="none"
+            )
+        return losses, hits
+
+
+def learned_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:
+    return {n: shape for n, shape in tensor_shapes(draft).items() if n not in FROZEN}
+
+
+def _choose_anchors(
+    available: torch.Tensor, limit: int, generator: torch.Generator
+) -> torch.Tensor:
+    """Draw places below `available`, [texts, 1]. A short text's rest lie beyond it."""
+    lots = torch.rand(len(available), int(available.max()), generator=generator)
+    lots += torch.arange(lots.shape[1]) < available
+    return lots.topk(min(limit, lots.shape[1])).indices
+
+
+def _queries(head: BigramHead, previous: torch.Tensor) -> torch.Tensor:
+    queries, state = [], None
+    for position, row in enumerate(previous.unbind(1)):
+        context = None if head.context is None else head.context[:, position]
+        query, state = bigram_query(head, row, context, state)
+        queries.append(query)
+    return torch.stack(queries, 1)
+
+
+def _initial(name: str, shape: tuple[int, ...], tables: Tables) -> torch.Tensor:
+    tensor = torch.zeros(shape)
+    if name == "norm.weight":
+        return tensor.fill_(initial_norm(tables.head))
+    if name.endswith("norm.weight"):
+        return tensor.fill_(1)
+    if name.endswith("base_kernel"):
+        tensor[:, 0] = 1
+    elif name.endswith(("predecessor_codebook", "w1.weight")):
+        # Tokens that the target embeds alike start with rows that are alike.
+        embedding = tables.embedding[: len(tensor)]
+        mixing = torch.randn(embedding.shape[1], shape[1]).to(embedding)
+        rows = (embedding @ mixing).float()
+        tensor[: len(rows)] = (rows - rows.mean(0)) / rows.std(0)
+    elif not name.endswith(STARTS_AT_ZERO):
+        tensor.normal_(0, min(0.02, shape[-1] ** -0.5))
+    return tensor

@@ -1,0 +1,200 @@
+"""The command's steps: check the input, write replies, train, and measure."""
+
+import json
+import sys
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from random import Random
+
+import torch
+from safetensors.torch import load_file
+from tqdm import tqdm
+
+from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.burst import engines
+from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.prompt_file import iter_requests
+from vllm.entrypoints.burst.train import draft_files, replies, report
+from vllm.entrypoints.burst.train.answering import Answerer
+from vllm.entrypoints.burst.train.drafts import (
+    Draft,
+    as_chains,
+    open_draft,
+    speculative_config,
+)
+from vllm.entrypoints.burst.train.features import WORKER_EXTENSION, FeatureSource
+from vllm.entrypoints.burst.train.job import Job
+from vllm.entrypoints.burst.train.new_configs import Json
+from vllm.entrypoints.burst.train.own_prompts import write_prompts
+from vllm.entrypoints.burst.train.progress import Progress
+from vllm.entrypoints.burst.train.prompts import (
+    MAX_HELD_OUT,
+    MIN_TRAINING_PROMPTS,
+    Prompts,
+    num_validation,
+)
+from vllm.entrypoints.burst.train.reply_log import ReplyLog
+from vllm.entrypoints.burst.train.sizing import Sizes, with_training_defaults
+from vllm.entrypoints.burst.train.trainer import Trainer
+from vllm.entrypoints.burst.train.workspace import Workspace, replacing
+from vllm.platforms import current_platform
+from vllm.utils.system_utils import set_env_var
+
+# Writing replies takes up to this share of the time, and training the rest.
+REPLY_SHARE = 0.4
+# A measuring engine runs this many requests at a time, so that it has few graphs.
+MEASURED_REQUESTS = 64
+
+
+def make_draft(job: Job, arguments: EngineArgs) -> Json:
+    """Write the draft into `job.out`, and give the record of how it was made."""
+    workspace = Workspace(job.out, job.draft)
+    if arguments.data_parallel_size > 1:
+        raise ValueError("train runs one engine. Leave --data-parallel-size out.")
+    prompts = Prompts.split(iter_requests(job.data), job.held_out) if job.data else None
+    target = engines.with_speculation(arguments, None).create_model_config()
+    draft = open_draft(job, arguments)
+    num_ranks = arguments.tensor_parallel_size * arguments.pipeline_parallel_size
+    sizes = Sizes.of(draft, target, num_ranks)
+    arguments = with_training_defaults(arguments, target)
+    settings = {
+        "target": target.model,
+        "--draft": draft.original and str(draft.original),
+        "--method": draft.method,
+        "--data": prompts.digest if prompts else None,
+        "--held-out": job.held_out,
+        "--max-tokens": job.max_tokens,
+        "--temperature": job.temperature,
+    }
+
+    # With the engine in this process, features reach the trainer without a copy.
+    with (
+        workspace.claimed(settings),
+        set_env_var("VLLM_ENABLE_V1_MULTIPROCESSING", "0"),
+    ):
+        if not Progress.load(workspace.latest_weights).is_finished:
+            _train(job, sizes.leave_room(arguments), draft, sizes, prompts, workspace)
+        prompts = prompts or _own_prompts(job, workspace)
+        progress = Progress.load(workspace.latest_weights)
+        draft.write(workspace.candidate, load_file(workspace.best_weights))
+
+        def measure(method: str, folder: Path, label: str) -> Acceptance:
+            spec = speculative_config(method, folder, draft.depth)
+            return _measure(job, as_chains(arguments, spec), prompts, label)
+
+        after = measure(draft.method, workspace.candidate, "the trained draft")
+        before, method, is_trained = None, draft.method, True
+        if draft.original and draft.original_method:
+            before = measure(draft.original_method, draft.original, "the original")
+            if after.tokens_a_step <= before.tokens_a_step:
+                draft_files.write_original(workspace.candidate, draft.original)
+                method, is_trained = draft.original_method, False
+
+        log = ReplyLog(workspace.replies)
+        record = {
+            "target": target.model,
+            "target_dtype": str(target.dtype).removeprefix("torch."),
+            "target_quantization": target.quantization,
+            "draft": job.draft,
+            "method": draft.method,
+            "weights": "trained" if is_trained else "original",
+            "speculative_config": speculative_config(
+                method, job.out.resolve(), draft.depth
+            ),
+            "before": before and before.to_json(),
+            "after": after.to_json(),
+            "prompts": "the user's" if job.data else "the target's own",
+            "prompts_sha256": prompts.digest,
+            "num_held_out": len(prompts.held_out),
+            "num_replies": len(log),
+            "num_reply_tokens": log.num_anchors + len(log),
+            "max_tokens": job.max_tokens,
+            "temperature": job.temperature,
+            "seed": target.seed,
+            "minutes": job.minutes,
+            "reply_seconds": round(log.seconds, 1),
+            "learning_rate": progress.learning_rate,
+            "best_step": progress.best["num_steps"],
+            "curve": progress.curve,
+            "device": current_platform.get_device_name(),
+            "versions": {
+                name: version(name)
+                for name in ("vllm-burst", "vllm", "speculators", "torch")
+            },
+        }
+        report.draw_curve(progress.curve, workspace.candidate / report.PLOT)
+        workspace.finish(record)
+    return record
+
+
+def _train(
+    job: Job,
+    arguments: EngineArgs,
+    draft: Draft,
+    sizes: Sizes,
+    prompts: Prompts | None,
+    workspace: Workspace,
+) -> None:
+    print("Starting the target...", file=sys.stderr)
+    arguments = engines.with_speculation(arguments, draft.taps.speculative_config)
+    arguments.worker_extension_cls = WORKER_EXTENSION
+    arguments.per_request_spec_decode_metrics = "none"
+    arguments.disable_log_stats = True
+    with engines.running(arguments) as llm:
+        answerer, seconds = Answerer(llm, job), 60 * job.minutes
+        if prompts is None and not workspace.own_prompts.exists():
+            _write_first_prompts(answerer, workspace.own_prompts)
+        prompts, log = (
+            prompts or _own_prompts(job, workspace),
+            ReplyLog(workspace.replies),
+        )
+        replies.write_validation(
+            answerer, prompts, ReplyLog(workspace.validation_replies)
+        )
+        if not workspace.latest_weights.exists():
+            replies.write_replies(answerer, prompts, log, REPLY_SHARE * seconds)
+        if count := len(answerer.left_out):
+            print(f"{count} requests were left out.", file=sys.stderr)
+        device = torch.device(current_platform.device_type)
+        source = FeatureSource(llm, draft.taps, device)
+        Trainer(job, draft, sizes, source, workspace).train(
+            max(seconds - log.seconds, seconds / 2)
+        )
+
+
+def _write_first_prompts(answerer: Answerer, file: Path) -> None:
+    """These are kept, so that a resumed run holds the same ones out."""
+    print("The target is writing prompts...", file=sys.stderr)
+    held_out = answerer.job.held_out or MAX_HELD_OUT
+    count = 2 * (held_out + num_validation(held_out) + MIN_TRAINING_PROMPTS)
+    rng = Random(answerer.llm.model_config.seed)
+    written = write_prompts(answerer.llm, max(count, answerer.concurrency), rng)
+    rows = (json.dumps({"messages": each.messages}) + "\n" for each in written)
+    with replacing(file) as partial:
+        partial.write_text("".join(rows))
+
+
+def _own_prompts(job: Job, workspace: Workspace) -> Prompts:
+    requests = iter_requests(workspace.own_prompts)
+    return Prompts.split(requests, job.held_out or MAX_HELD_OUT)
+
+
+def _measure(
+    job: Job, arguments: EngineArgs, prompts: Prompts, label: str
+) -> Acceptance:
+    """Each held-out request has the same seed, whichever draft is measured."""
+    print(f"Starting the target with {label}...", file=sys.stderr)
+    limit = min(arguments.max_num_seqs or MEASURED_REQUESTS, MEASURED_REQUESTS)
+    total = Acceptance()
+    arguments = replace(arguments, max_num_seqs=limit, disable_log_stats=False)
+    with engines.running(arguments) as llm:
+        answers = Answerer(llm, job).answer(enumerate(prompts.held_out))
+        for answer in tqdm(answers, "Measuring", len(prompts.held_out)):
+            if metrics := answer.output.spec_decode_metrics:
+                total += Acceptance(tuple(metrics.histogram))
+    if total.steps == 0:
+        raise ValueError(
+            "No held-out prompt got a reply to measure on. Check --max-model-len."
+        )
+    return total

@@ -1,0 +1,71 @@
+"""The target's replies, as token ids in a file that only grows."""
+
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+MAX_LOG_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt: list[int]
+    tokens: list[int]
+    # How the tokens were drawn from the target's logits. A temperature of 0 says that
+    # the logits are no guide, and that the draft should learn the tokens themselves.
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    @property
+    def num_anchors(self) -> int:
+        """Drafting can start from each token of the reply that has a successor."""
+        return max(len(self.tokens) - 1, 0)
+
+
+class ReplyLog:
+    """Memory holds only where each line starts, and which requests are answered."""
+
+    def __init__(self, file: Path):
+        self.file = file
+        self.answered: set[int] = set()
+        self.seconds = 0.0  # The time that writing the replies has taken.
+        self.num_anchors = self.num_bytes = 0
+        self._offsets: list[int] = []
+        file.touch()
+        with file.open("r+b") as lines:
+            for line in lines:
+                if line.endswith(b"\n"):  # A killed run may leave part of a line.
+                    index, seconds, fields = json.loads(line)
+                    self._count(index, seconds, Reply(**fields), len(line))
+            lines.truncate(self.num_bytes)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    @property
+    def is_full(self) -> bool:
+        return self.num_bytes >= MAX_LOG_BYTES
+
+    def add(self, index: int, seconds: float, reply: Reply) -> None:
+        line = json.dumps([index, seconds, vars(reply)], separators=(",", ":")) + "\n"
+        with self.file.open("a") as lines:
+            lines.write(line)
+        self._count(index, seconds, reply, len(line))
+
+    def shuffled(self, rng: random.Random) -> Iterator[Reply]:
+        """Yield each reply that has anything to draft, once."""
+        with self.file.open("rb") as lines:
+            for offset in rng.sample(self._offsets, len(self._offsets)):
+                lines.seek(offset)
+                yield Reply(**json.loads(lines.readline())[2])
+
+    def _count(self, index: int, seconds: float, reply: Reply, size: int) -> None:
+        if reply.num_anchors:
+            self._offsets.append(self.num_bytes)
+        self.answered.add(index)
+        self.seconds = seconds
+        self.num_anchors += reply.num_anchors
+        self.num_bytes += size

@@ -1,0 +1,208 @@
+"""The training loop. It ends by the clock, or when the replies are used up."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import Any, cast
+
+import torch
+from safetensors.torch import load_file
+from speculators.train.optimizers import split_named_params_for_muon
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from tqdm import tqdm
+
+from vllm.entrypoints.burst.train import batches
+from vllm.entrypoints.burst.train.drafts import Draft
+from vllm.entrypoints.burst.train.features import Example, FeatureSource
+from vllm.entrypoints.burst.train.job import Job
+from vllm.entrypoints.burst.train.learner import Outcome
+from vllm.entrypoints.burst.train.progress import Progress
+from vllm.entrypoints.burst.train.replies import BY_THE_CLOCK
+from vllm.entrypoints.burst.train.reply_log import ReplyLog
+from vllm.entrypoints.burst.train.sizing import Sizes
+from vllm.entrypoints.burst.train.workspace import Workspace
+
+# Training ends once it has drafted from each token of the replies this many times.
+MAX_EPOCHS = 6
+# The learning curve has this many points, but no two within a few steps.
+NUM_POINTS, MIN_STEPS_A_POINT = 10, 20
+# Validation drafts from as many anchors as this many steps do.
+VALIDATION_STEPS = 4
+WARM_UP_STEPS = 20
+# The learning rate falls to zero over this last part of the run.
+DECAY_SHARE = 0.7
+# A step changes a tuned weight by about this share of its matrix's typical size.
+TUNING_RATE = 3e-3
+# Muon's rate for a new draft, before it is divided by the root of the hidden size.
+NEW_RATE = 0.07
+NEW_HEAD_RATE = 1e-3
+# cuDNN's attention would build a plan for every new shape of batch.
+ATTENTION = [
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+class Trainer:
+    def __init__(
+        self,
+        job: Job,
+        draft: Draft,
+        sizes: Sizes,
+        source: FeatureSource,
+        workspace: Workspace,
+    ):
+        self.draft, self.sizes, self.source = draft, sizes, source
+        self.workspace, self.log = workspace, ReplyLog(workspace.replies)
+        self.progress = Progress.load(workspace.latest_weights)
+        trained = load_file(workspace.latest_weights) if self.progress.curve else {}
+        seed = source.llm.model_config.seed + self.progress.num_steps
+        self.rng, self.generator = Random(seed), torch.Generator().manual_seed(seed)
+        torch.manual_seed(seed)
+        self.learner = draft.learner(trained, source.tables(), self.log)
+
+        replies = ReplyLog(workspace.validation_replies).shuffled(Random(0))
+        self.validation = source.examples(
+            next(batches.rounds(replies, sizes.round_tokens))
+        )
+        self.learner.even_out_features(self.validation, not (draft.original or trained))
+        rate = job.learning_rate or self.progress.learning_rate or self._default_rate()
+        self.progress.learning_rate = rate
+        self.optimizers = self._make_optimizers(rate)
+
+    def train(self, seconds: float) -> None:
+        """`seconds` includes those of the interrupted runs before this one."""
+        progress = self.progress
+        if not progress.curve:
+            progress.add_point(*self._validate())
+        began, done = time.monotonic() - progress.seconds, self._share_done(seconds)
+        next_point = done + 1 / NUM_POINTS
+        with tqdm(
+            desc="Training", total=1, initial=done, bar_format=BY_THE_CLOCK
+        ) as bar:
+            try:
+                for step, batch in enumerate(self._batches(), 1):
+                    self._step(
+                        batch, min(step / WARM_UP_STEPS, (1 - done) / DECAY_SHARE, 1)
+                    )
+                    progress.seconds = time.monotonic() - began
+                    done = self._share_done(seconds)
+                    progress.is_finished = done == 1
+                    since = progress.num_steps - progress.curve[-1]["num_steps"]
+                    if done == 1 or (done >= next_point and since >= MIN_STEPS_A_POINT):
+                        self._checkpoint()
+                        next_point = done + 1 / NUM_POINTS
+                    length = progress.curve[-1]["acceptance_length"]
+                    bar.set_postfix_str(
+                        f"acceptance length {length:.2f}", refresh=False
+                    )
+                    bar.update(done - bar.n)
+                    if progress.is_finished:
+                        return
+            except KeyboardInterrupt:
+                progress.is_finished = False
+                progress.save(self.workspace.latest_weights, self.learner.export())
+                raise
+
+    def _share_done(self, seconds: float) -> float:
+        epochs = self.progress.num_anchors / self.log.num_anchors
+        return min(max(self.progress.seconds / seconds, epochs / MAX_EPOCHS), 1)
+
+    def _batches(self) -> Iterator[list[Example]]:
+        for examples in batches.endless_examples(
+            self.source, self.log, self.sizes.round_tokens, self.rng
+        ):
+            groups = self._group(examples, self._text_anchors)
+            yield from self.rng.sample(groups, len(groups))
+
+    @property
+    def _text_anchors(self) -> int:
+        """A step has several texts, since a text's anchors are much alike."""
+        return min(batches.TEXT_ANCHORS, self.sizes.step_anchors // 4)
+
+    def _group(self, examples: Sequence[Example], anchors: int) -> list[list[Example]]:
+        step_anchors = self.sizes.step_anchors
+        max_tokens = min(self.learner.max_batch_tokens, 16 * step_anchors)
+        return batches.batches(examples, anchors, step_anchors, max_tokens)
+
+    def _run(
+        self, batch: Sequence[Example], anchors: int, generator: torch.Generator
+    ) -> Outcome:
+        on_gpu = self.learner.device.type == "cuda"
+        with torch.autocast("cuda", torch.bfloat16, on_gpu), sdpa_kernel(ATTENTION):
+            return self.learner.run(batch, anchors, generator)
+
+    def _step(self, batch: Sequence[Example], rate_share: float) -> None:
+        outcome = self._run(batch, self._text_anchors, self.generator)
+        outcome.loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(self.learner.weights.values(), 1.0)
+        if not math.isfinite(norm):
+            raise ValueError(
+                f"The gradient of step {self.progress.num_steps + 1} is not finite. "
+                f"Try a --learning-rate below {self.progress.learning_rate:.1e}."
+            )
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group.setdefault("peak_lr", group["lr"]) * rate_share
+            optimizer.step()
+            optimizer.zero_grad()
+        self.progress.num_steps += 1
+        self.progress.num_anchors += outcome.num_anchors
+
+    @torch.no_grad()
+    def _validate(self) -> tuple[float, float]:
+        """Give the loss and the acceptance length, from the same anchors each time."""
+        generator = torch.Generator().manual_seed(0)
+        wanted = VALIDATION_STEPS * self.sizes.step_anchors / len(self.validation)
+        anchors = min(math.ceil(wanted), self._text_anchors)
+        outcomes = [
+            self._run(batch, anchors, generator)
+            for batch in self._group(self.validation, anchors)
+        ]
+        total = sum(each.num_anchors for each in outcomes)
+        loss = sum(float(each.loss) * each.num_anchors for each in outcomes)
+        accepted = sum(float(each.num_accepted) for each in outcomes)
+        return loss / total, 1 + accepted / total
+
+    def _checkpoint(self) -> None:
+        progress = self.progress
+        loss, length = self._validate()
+        weights = self.learner.export()
+        progress.add_point(loss, length)
+        if progress.best is progress.curve[-1]:
+            progress.save(self.workspace.best_weights, weights)
+        progress.save(self.workspace.latest_weights, weights)
+
+    def _default_rate(self) -> float:
+        weights = self.learner.weights
+        if self.draft.original is None:
+            return NEW_RATE / math.sqrt(len(weights["norm.weight"]))
+        sizes = [float(x.detach().std()) for n, x in weights.items() if "_proj.w" in n]
+        return TUNING_RATE * statistics.median(sizes)
+
+    def _make_optimizers(self, rate: float) -> list[torch.optim.Optimizer]:
+        """Muon learns a new draft sooner. Tuning takes AdamW's much cheaper steps."""
+        weights = self.learner.weights
+        adam: dict[str, Any] = dict(betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        if self.draft.original is None:
+            matrices, rest = split_named_params_for_muon(cast(Any, self.learner))
+            return [
+                torch.optim.Muon(
+                    matrices, rate, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"
+                ),
+                torch.optim.AdamW(rest, rate, **adam),
+            ]
+        # A new head learns faster than the backbone under it. Its convolutions do not.
+        known = self.draft.original_tensors()
+        head = [n for n in weights if n not in known and not n.startswith("layers.")]
+        groups: list[dict[str, Any]] = [
+            {"params": [x for name, x in weights.items() if name not in head]},
+            {
+                "params": [weights[name] for name in head],
+                "lr": max(rate, NEW_HEAD_RATE),
+            },
+        ]
+        return [torch.optim.AdamW(groups, rate, **adam)]
