@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support import tiny
 
+CYCLE = 9
 SPECIAL = "<user>", "<assistant>", "<end>", "<spare>"
 TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}> {{ message.content }} <end> "
@@ -28,9 +29,21 @@ def add_tokenizer(folder, vocab_size=tiny.VOCAB):
     return folder
 
 
+def counting(tensors):
+    """Make a target count from 0 to CYCLE - 1, over and over.
+
+    A draft learns that in a few steps, but gains nothing if its labels are misplaced.
+    """
+    name = next(name for name in tensors if name.endswith("embed_tokens.weight"))
+    embedding, head = tensors[name], tensors["lm_head.weight"]
+    head *= 0.05
+    head[:CYCLE] = 2 * embedding[:CYCLE].roll(1, 0)
+    embedding *= 60
+    return tensors
+
+
 def save_target(folder):
-    """It has four likely tokens, so a draft learns something in a few steps."""
-    tiny.rewrite(tiny.save_target(folder), tiny.four_likely)
+    tiny.rewrite(tiny.save_target(folder), counting)
     return add_tokenizer(str(folder))
 
 

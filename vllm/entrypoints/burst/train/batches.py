@@ -1,14 +1,9 @@
 """Groups replies into rounds for the engine, and examples into batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from random import Random
 
-from vllm.entrypoints.burst.train.features import Example, FeatureSource
-from vllm.entrypoints.burst.train.reply_log import Reply, ReplyLog
-
-# More anchors in a text would spread the cost of its prefill further, but attention
-# among their blocks grows with the square.
-TEXT_ANCHORS = 128
+from vllm.entrypoints.burst.train.features import Example
+from vllm.entrypoints.burst.train.reply_log import Reply
 
 
 def rounds(replies: Iterable[Reply], num_tokens: int) -> Iterator[list[Reply]]:
@@ -38,10 +33,3 @@ def batches(
             longest = len(example.tokens)
         groups[-1].append(example)
     return groups
-
-
-def endless_examples(
-    source: FeatureSource, log: ReplyLog, round_tokens: int, rng: Random
-) -> Iterator[list[Example]]:
-    while True:
-        yield from map(source.examples, rounds(log.shuffled(rng), round_tokens))

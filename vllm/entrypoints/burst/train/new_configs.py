@@ -92,9 +92,10 @@ def eagle3_config(target: ModelConfig) -> Json:
 
 
 def eagle3_taps(target: ModelConfig) -> list[int]:
-    """The layers that vLLM gives an EAGLE-3 draft whose config names none."""
+    """These are vLLM's defaults, unless the target is too shallow to tell them apart."""
     depth = target.get_total_num_hidden_layers()
-    return sorted({min(2, depth), depth // 2, max(depth - 3, 0)})
+    usual = sorted({2, depth // 2, depth - 3})
+    return usual if len(usual) == 3 else [1, 2, 3]
 
 
 def mask_token(target: ModelConfig) -> int:

@@ -16,7 +16,10 @@ ROUND_BYTES = GIB // 2
 MAX_MODEL_LEN = 8192
 # The most anchors in a step. A new draft has more text, and gains from large batches.
 NEW_ANCHORS, TUNING_ANCHORS, CPU_ANCHORS = 4096, 1024, 256
-CPU_REQUESTS = 32
+# More anchors in a text would spread the cost of its prefill further, but attention
+# among their blocks grows with the square.
+TEXT_ANCHORS = 128
+FEW_REQUESTS = 32
 
 
 @dataclass(frozen=True)
@@ -51,15 +54,23 @@ class Sizes:
             )
         return cls(anchors, min(round_tokens, 64 * anchors), 0.95 - needed / total)
 
+    @property
+    def text_anchors(self) -> int:
+        """A step has several texts, since a text's anchors are much alike."""
+        return min(TEXT_ANCHORS, self.step_anchors // 4)
+
     def leave_room(self, arguments: EngineArgs) -> EngineArgs:
         shares = filter(None, (arguments.gpu_memory_utilization, self.engine_share))
         return replace(arguments, gpu_memory_utilization=min(shares, default=None))
 
 
 def with_training_defaults(arguments: EngineArgs, target: ModelConfig) -> EngineArgs:
-    """The cache must hold one request of the longest length, which may be huge."""
+    """The cache is small beside the trainer, and vLLM's defaults may not fit in it.
+
+    It must hold one request of the longest length, and each request's recurrent state.
+    """
     length = arguments.max_model_len or min(target.max_model_len, MAX_MODEL_LEN)
     arguments = replace(arguments, max_model_len=length)
-    if not current_platform.is_cuda():
-        return replace(arguments, max_num_seqs=arguments.max_num_seqs or CPU_REQUESTS)
+    if target.is_hybrid or target.is_attention_free or not current_platform.is_cuda():
+        return replace(arguments, max_num_seqs=arguments.max_num_seqs or FEW_REQUESTS)
     return arguments

@@ -28,15 +28,11 @@ from vllm.entrypoints.burst.train.workspace import Workspace
 MAX_EPOCHS = 6
 # The learning curve has this many points, but no two within a few steps.
 NUM_POINTS, MIN_STEPS_A_POINT = 10, 20
-# Validation drafts from as many anchors as this many steps do.
-VALIDATION_STEPS = 4
 WARM_UP_STEPS = 20
 # The learning rate falls to zero over this last part of the run.
 DECAY_SHARE = 0.7
-# A step changes a tuned weight by about this share of its matrix's typical size.
-TUNING_RATE = 3e-3
-# Muon's rate for a new draft, before it is divided by the root of the hidden size.
-NEW_RATE = 0.07
+# A new draft's learning rate is this, divided by the root of its hidden size.
+BASE_RATE = 0.07
 NEW_HEAD_RATE = 1e-3
 # cuDNN's attention would build a plan for every new shape of batch.
 ATTENTION = [
@@ -112,31 +108,26 @@ class Trainer:
         return min(max(self.progress.seconds / seconds, epochs / MAX_EPOCHS), 1)
 
     def _batches(self) -> Iterator[list[Example]]:
-        for examples in batches.endless_examples(
-            self.source, self.log, self.sizes.round_tokens, self.rng
-        ):
-            groups = self._group(examples, self._text_anchors)
-            yield from self.rng.sample(groups, len(groups))
+        while True:
+            replies = self.log.shuffled(self.rng)
+            for some in batches.rounds(replies, self.sizes.round_tokens):
+                groups = self._group(self.source.examples(some))
+                yield from self.rng.sample(groups, len(groups))
 
-    @property
-    def _text_anchors(self) -> int:
-        """A step has several texts, since a text's anchors are much alike."""
-        return min(batches.TEXT_ANCHORS, self.sizes.step_anchors // 4)
+    def _group(self, examples: Sequence[Example]) -> list[list[Example]]:
+        sizes = self.sizes
+        max_tokens = min(self.learner.max_batch_tokens, 16 * sizes.step_anchors)
+        return batches.batches(
+            examples, sizes.text_anchors, sizes.step_anchors, max_tokens
+        )
 
-    def _group(self, examples: Sequence[Example], anchors: int) -> list[list[Example]]:
-        step_anchors = self.sizes.step_anchors
-        max_tokens = min(self.learner.max_batch_tokens, 16 * step_anchors)
-        return batches.batches(examples, anchors, step_anchors, max_tokens)
-
-    def _run(
-        self, batch: Sequence[Example], anchors: int, generator: torch.Generator
-    ) -> Outcome:
+    def _run(self, batch: Sequence[Example], generator: torch.Generator) -> Outcome:
         on_gpu = self.learner.device.type == "cuda"
         with torch.autocast("cuda", torch.bfloat16, on_gpu), sdpa_kernel(ATTENTION):
-            return self.learner.run(batch, anchors, generator)
+            return self.learner.run(batch, self.sizes.text_anchors, generator)
 
     def _step(self, batch: Sequence[Example], rate_share: float) -> None:
-        outcome = self._run(batch, self._text_anchors, self.generator)
+        outcome = self._run(batch, self.generator)
         outcome.loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(self.learner.weights.values(), 1.0)
         if not math.isfinite(norm):
@@ -156,12 +147,7 @@ class Trainer:
     def _validate(self) -> tuple[float, float]:
         """Give the loss and the acceptance length, from the same anchors each time."""
         generator = torch.Generator().manual_seed(0)
-        wanted = VALIDATION_STEPS * self.sizes.step_anchors / len(self.validation)
-        anchors = min(math.ceil(wanted), self._text_anchors)
-        outcomes = [
-            self._run(batch, anchors, generator)
-            for batch in self._group(self.validation, anchors)
-        ]
+        outcomes = [self._run(b, generator) for b in self._group(self.validation)]
         total = sum(each.num_anchors for each in outcomes)
         loss = sum(float(each.loss) * each.num_anchors for each in outcomes)
         accepted = sum(float(each.num_accepted) for each in outcomes)
@@ -177,11 +163,13 @@ class Trainer:
         progress.save(self.workspace.latest_weights, weights)
 
     def _default_rate(self) -> float:
+        """Tuning scales it by the weights' size, which differs between trainers."""
         weights = self.learner.weights
+        rate = BASE_RATE / math.sqrt(len(weights["norm.weight"]))
         if self.draft.original is None:
-            return NEW_RATE / math.sqrt(len(weights["norm.weight"]))
+            return rate
         sizes = [float(x.detach().std()) for n, x in weights.items() if "_proj.w" in n]
-        return TUNING_RATE * statistics.median(sizes)
+        return rate * statistics.median(sizes)
 
     def _make_optimizers(self, rate: float) -> list[torch.optim.Optimizer]:
         """Muon learns a new draft sooner. Tuning takes AdamW's much cheaper steps."""
