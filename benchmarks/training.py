@@ -45,7 +45,7 @@ def review_prompts():
 
 def letter_prompts(gsm8k_train):
     for [question] in read_rows(gsm8k_train, "question"):
-        yield f"Describe this to a customer in a letter, and do not solve it: {question}"
+        yield f"Describe this in a letter to a customer, without solving it: {question}"
 
 
 def write_requests(file, prompts):

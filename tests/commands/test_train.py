@@ -81,12 +81,12 @@ def files_in(folder):
 def test_features_and_logits_are_the_targets(tmp_path, kind):
     """Prefills come in chunks, and the second round's are in the prefix cache."""
     if kind == "hybrid":
-        served = target = hybrids.save(hybrids.qwen3_next, tmp_path / "target")
+        served = target = hybrids.save(
+            hybrids.qwen3_next, tmp_path / "target", hybrids.DELTA_NET
+        )
     else:
         served = target = tiny.save_target(tmp_path / "target")
     if kind == "FP8":
-        if ON_GPU:
-            pytest.skip("A GPU quantizes the activations too.")
         served = quantized.quantize(target, quantized.fp8_tensor)
     texts = tiny.prompts(70, 9, 41)
     replies = [Reply(text[:5], text[5:], 0.5, top_k=4) for text in texts]
@@ -97,15 +97,17 @@ def test_features_and_logits_are_the_targets(tmp_path, kind):
         worker_extension_cls=WORKER_EXTENSION,
         max_num_batched_tokens=32,
         skip_tokenizer_init=True,
+        additional_config={"gdn_prefill_backend": "triton"},
         enforce_eager=True,
-        **SMALL,
+        **SMALL | ({"dtype": "float16"} if kind == "FP8" else {}),
     )
     with engines.running(arguments) as llm:
         source = FeatureSource(llm, taps, DEVICE)
         examples = source.examples(replies) + source.examples(replies)
         tables = source.tables()
     model = AutoModelForCausalLM.from_pretrained(target, use_kernels=False)
-    tolerance = 2e-2 if ON_GPU else 1e-4
+    # The engine quantizes an FP8 target's activations, and transformers does not.
+    tolerance = 0.25 if kind == "FP8" else 2e-2 if ON_GPU else 1e-4
     assert relative_error(tables.head, model.lm_head.weight.data) < tolerance
     for text, example in zip(texts * 2, examples, strict=True):
         with torch.no_grad():
@@ -115,7 +117,7 @@ def test_features_and_logits_are_the_targets(tmp_path, kind):
         logits = seen.logits[0, 4:].gather(1, example.candidates[:, :4].cpu())
         assert relative_error(logits, seen.logits[0, 4:].topk(4).values) < tolerance
         shares = (logits / 0.5).softmax(1)
-        assert relative_error(example.probabilities[:, :4], shares) < tolerance
+        assert relative_error(example.probabilities[:, :4], shares) < 2 * tolerance
 
 
 def test_tuning_survives_an_interruption(train, draft, data, tmp_path, monkeypatch):

@@ -61,6 +61,11 @@ def test_bad_drafts(refused, target, tmp_path):
     refused("Name the draft with --draft", {"spec_model": second})
 
 
+def test_engines_that_give_no_features(refused):
+    refused("--tensor-parallel-size", {"pipeline_parallel_size": 2})
+    refused("--tensor-parallel-size", {"data_parallel_size": 2})
+
+
 def test_nothing_is_overwritten(refused, draft, tmp_path):
     (tmp_path / "link").symlink_to(draft)
     refused("would write into --draft", out=tmp_path / "link")

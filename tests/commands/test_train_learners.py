@@ -174,6 +174,7 @@ def test_eagle3_opens_in_its_authors_format(target, model, tmp_path):
         "draft_vocab_size": tiny.VOCAB,
     }
     (folder / "config.json").write_text(json.dumps(config))
+    assert "d2t" not in tensors  # vLLM would refuse it, since the head is whole.
     again, batch = opened(target, folder), batch_of(model, new)
     losses = [
         run(each, batch).loss.data for each in (learner_of(again, model), learner)
@@ -215,7 +216,9 @@ def test_batches_keep_their_limits_and_every_text():
 
     texts = [text(3 + 7 * n % 50, 2 + n) for n in range(40)] + [text(500, 9)]
     groups = batches.batches(texts, 16, 64, 200)
-    assert sorted(map(id, sum(groups, []))) == sorted(map(id, texts))
+    assert sorted(id(each) for group in groups for each in group) == sorted(
+        map(id, texts)
+    )
     for group in (group for group in groups if len(group) > 1):
         assert len(group) * max(len(each.tokens) for each in group) <= 200
         assert len(group) * min(16, max(each.num_anchors for each in group)) <= 64

@@ -27,7 +27,7 @@ class EagleLearner(Learner):
         tensors: Mapping[str, torch.Tensor],
         tables: Tables,
     ):
-        """A new draft's `tensors` hold only `d2t`, if its vocabulary is reduced."""
+        """A new draft's `tensors` hold only `d2t`, which chooses its vocabulary."""
         device, self.depth = tables.head.device, depth
         head_tokens = torch.arange(config.draft_vocab_size, device=device)
         if "d2t" in tensors:
@@ -35,8 +35,15 @@ class EagleLearner(Learner):
         head = tensors.get("lm_head.weight")
         head = tables.head[head_tokens] if head is None else head.to(tables.head)
         embedding = tensors.get("embed_tokens.weight", tables.embedding).to(tables.head)
-        self.frozen = {"lm_head.weight": head}
-        self.frozen["d2t"] = head_tokens - torch.arange(len(head), device=device)
+        # A head of the whole vocabulary is borrowed, and vLLM refuses a map for it.
+        self.reduced_head: dict[str, torch.Tensor] = {}
+        if len(head) < len(tables.head):
+            tokens = torch.arange(len(tables.head), device=device)
+            self.reduced_head = {
+                "lm_head.weight": head,
+                "d2t": head_tokens - tokens[: len(head)],
+                "t2d": torch.isin(tokens, head_tokens),
+            }
 
         self.model = model = build_model(config)
         learned = {n: x for n, x in tensors.items() if n not in FROZEN}
@@ -56,7 +63,7 @@ class EagleLearner(Learner):
             super().even_out_features(examples, is_new)
 
     def export(self) -> dict[str, torch.Tensor]:
-        return super().export() | {name: stored(x) for name, x in self.frozen.items()}
+        return super().export() | {n: stored(x) for n, x in self.reduced_head.items()}
 
     def run(
         self, batch: Sequence[Example], max_anchors: int, generator: torch.Generator

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import get_tp_group
 from vllm.model_executor.drafters.dspark import PROBE
 from vllm.model_executor.drafters.head import is_unquantized
 from vllm.v1.worker.gpu.model_runner import ExecuteModelState
@@ -30,7 +30,7 @@ class FeatureWorker:
 
         def sample_tokens(*args: Any, **kwargs: Any) -> Any:
             state = runner.execute_model_state
-            if state is not None and state.aux_hidden_states is not None:
+            if state is not None:
                 self._record_step(state, spans)
             return type(runner).sample_tokens(runner, *args, **kwargs)
 
@@ -42,8 +42,6 @@ class FeatureWorker:
     ) -> dict[str, torch.Tensor]:
         """Give all rows' features, and the target's best logits at `scored` rows."""
         del self.model_runner.sample_tokens
-        if not get_pp_group().is_last_rank:
-            return {}
         (*taps, final), self.recorded = self.recorded, []
         model = self.model_runner.model
         if last_tap_is_normed and not hasattr(model, "get_mtp_target_hidden_states"):
@@ -67,15 +65,15 @@ class FeatureWorker:
         target = text = self.model_runner.model
         if get_text_model := getattr(target, "get_language_model", None):
             text = get_text_model()
-        decoder, tables = getattr(text, "model", text), {}
-        if get_pp_group().is_first_rank:
-            layer = getattr(decoder, "embed_tokens", None) or decoder.embedding
-            applied = float(getattr(layer, "embed_scale", 1))
-            tables["embedding"] = self._read_embedding(layer, applied)
-            scale = outer_embedding_scale(decoder) if applied == 1 else applied
-            tables["embedding_scale"] = torch.tensor(scale)
-        if get_pp_group().is_last_rank:
-            tables["head"] = self._read_head(get_target_lm_head(target, text))
+        decoder = getattr(text, "model", text)
+        layer = getattr(decoder, "embed_tokens", None) or decoder.embedding
+        applied = float(getattr(layer, "embed_scale", 1))
+        scale = outer_embedding_scale(decoder) if applied == 1 else applied
+        tables = dict(
+            embedding=self._read_embedding(layer, applied),
+            embedding_scale=torch.tensor(scale),
+            head=self._read_head(get_target_lm_head(target, text)),
+        )
         return self._for_the_trainer(**tables) if get_tp_group().is_first_rank else {}
 
     def _record_step(

@@ -4,7 +4,6 @@ A token's features are thousands of times its size, so they are never stored. Ea
 over the replies gets them from a prefill.
 """
 
-from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -109,8 +108,8 @@ class FeatureSource:
         ]
 
     def _call(self, method: str, *args: Any) -> dict[str, torch.Tensor]:
-        results: list[Any] = self.llm.collective_rpc(method, args=args)
-        return {name: x.to(self.device) for name, x in ChainMap(*results).items()}
+        by_rank: list[Any] = self.llm.collective_rpc(method, args=args)
+        return {name: tensor.to(self.device) for name, tensor in by_rank[0].items()}
 
 
 def _distributions(

@@ -92,7 +92,7 @@ def eagle3_config(target: ModelConfig) -> Json:
 
 
 def eagle3_taps(target: ModelConfig) -> list[int]:
-    """These are vLLM's defaults, unless the target is too shallow to tell them apart."""
+    """These are vLLM's defaults, unless a shallow target makes two of them one."""
     depth = target.get_total_num_hidden_layers()
     usual = sorted({2, depth // 2, depth - 3})
     return usual if len(usual) == 3 else [1, 2, 3]

@@ -50,13 +50,15 @@ MEASURED_REQUESTS = 64
 def make_draft(job: Job, arguments: EngineArgs) -> Json:
     """Write the draft into `job.out`, and give the record of how it was made."""
     workspace = Workspace(job.out, job.draft)
-    if arguments.data_parallel_size > 1:
-        raise ValueError("train runs one engine. Leave --data-parallel-size out.")
+    if max(arguments.data_parallel_size, arguments.pipeline_parallel_size) > 1:
+        raise ValueError(
+            "train cannot read features under data or pipeline parallelism. Split the "
+            "target with --tensor-parallel-size."
+        )
     prompts = Prompts.split(iter_requests(job.data), job.held_out) if job.data else None
     target = engines.with_speculation(arguments, None).create_model_config()
     draft = open_draft(job, arguments)
-    num_ranks = arguments.tensor_parallel_size * arguments.pipeline_parallel_size
-    sizes = Sizes.of(draft, target, num_ranks)
+    sizes = Sizes.of(draft, target, arguments.tensor_parallel_size)
     arguments = with_training_defaults(arguments, target)
     settings = {
         "target": target.model,
