@@ -142,6 +142,9 @@ def test_tuning_survives_an_interruption(train, draft, data, tmp_path, monkeypat
         record["before"]["tokens_a_step"] < 1.5 < 4 < record["after"]["tokens_a_step"]
     )
     assert (record["weights"], record["num_replies"]) == ("trained", 16)
+    best = max(point["acceptance_length"] for point in record["curve"])
+    lengths = {p["num_steps"]: p["acceptance_length"] for p in record["curve"]}
+    assert lengths[record["best_step"]] == best
     *_, flag, spec = shlex.split(printed.out)
     assert (flag, json.loads(spec)["model"]) == ("--speculative-config", str(out))
     assert files_in(draft) == original

@@ -117,7 +117,7 @@ def make_draft(job: Job, arguments: EngineArgs) -> Json:
             "minutes": job.minutes,
             "reply_seconds": round(log.seconds, 1),
             "learning_rate": progress.learning_rate,
-            "best_step": progress.best["num_steps"],
+            "best_step": Progress.load(workspace.best_weights).num_steps,
             "curve": progress.curve,
             "device": current_platform.get_device_name(),
             "versions": {

@@ -47,6 +47,7 @@ class Progress:
         )
 
     @property
-    def best(self) -> dict[str, float]:
-        """The best point after the start. Of equal ones, it has the lowest loss."""
-        return max(self.curve[1:], key=lambda p: (p["acceptance_length"], -p["loss"]))
+    def merit(self) -> tuple[float, ...]:
+        """It ranks weights by their last point. The loss settles a tie."""
+        last = self.curve[-1] if self.curve else None
+        return (last["acceptance_length"], -last["loss"]) if last else ()

@@ -158,7 +158,7 @@ class Trainer:
         loss, length = self._validate()
         weights = self.learner.export()
         progress.add_point(loss, length)
-        if progress.best is progress.curve[-1]:
+        if progress.merit > Progress.load(self.workspace.best_weights).merit:
             progress.save(self.workspace.best_weights, weights)
         progress.save(self.workspace.latest_weights, weights)
 

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 RECORD = "training.json"
-UNFINISHED = "unfinished"
+UNFINISHED, LOCK = "unfinished", "lock"
 
 
 class Workspace:
@@ -19,6 +19,7 @@ class Workspace:
 
     def __init__(self, out: Path, draft: str | None):
         self.out, self.folder = out, out / UNFINISHED
+        self.settings = self.folder / "settings.json"
         self.own_prompts = self.folder / "prompts.jsonl"
         self.replies = self.folder / "replies.jsonl"
         self.validation_replies = self.folder / "validation.jsonl"
@@ -36,7 +37,8 @@ class Workspace:
                 f"{out} holds a finished draft. To train it further, give it as "
                 "--draft with another --out."
             )
-        if out.exists() and any(out.iterdir()) and not self.folder.is_dir():
+        has_files = any(path.is_file() for path in out.rglob("*") if path.name != LOCK)
+        if has_files and not self.settings.exists():
             raise ValueError(f"--out {out} is not empty. Choose another folder.")
 
     @contextmanager
@@ -44,7 +46,7 @@ class Workspace:
         """Hold the folder for one run. Work in it must be from the same `settings`."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.folder / "lock").acquire(blocking=False)
+            lock = FileLock(self.folder / LOCK).acquire(blocking=False)
         except Timeout:
             raise ValueError(f"Another run is training into {self.out}.") from None
         with lock:
@@ -73,11 +75,10 @@ class Workspace:
         return any(file.stat().st_size for file in self.folder.glob("*.jsonl"))
 
     def _adopt(self, settings: Mapping[str, Any]) -> None:
-        file = self.folder / "settings.json"
         if not self._has_work:
-            file.write_text(json.dumps(settings))
+            self.settings.write_text(json.dumps(settings))
             return
-        earlier = json.loads(file.read_text())
+        earlier = json.loads(self.settings.read_text())
         if changed := [
             name for name in settings if earlier.get(name) != settings[name]
         ]:
