@@ -28,7 +28,8 @@ from vllm.entrypoints.burst.train.workspace import Workspace
 MAX_EPOCHS = 6
 # The learning curve has this many points, but no two within a few steps.
 NUM_POINTS, MIN_STEPS_A_POINT = 10, 20
-WARM_UP_STEPS = 20
+# The learning rate rises for this many steps, or this part of a short run.
+WARM_UP_STEPS, WARM_UP_SHARE = 20, 0.2
 # The learning rate falls to zero over this last part of the run.
 DECAY_SHARE = 0.7
 # A new draft's learning rate is this, divided by the root of its hidden size.
@@ -75,15 +76,14 @@ class Trainer:
         if not progress.curve:
             progress.add_point(*self._validate())
         began, done = time.monotonic() - progress.seconds, self._share_done(seconds)
-        next_point = done + 1 / NUM_POINTS
+        start, next_point = done, done + 1 / NUM_POINTS
         with tqdm(
             desc="Training", total=1, initial=done, bar_format=BY_THE_CLOCK
         ) as bar:
             try:
                 for step, batch in enumerate(self._batches(), 1):
-                    self._step(
-                        batch, min(step / WARM_UP_STEPS, (1 - done) / DECAY_SHARE, 1)
-                    )
+                    warm = max(step / WARM_UP_STEPS, (done - start) / WARM_UP_SHARE)
+                    self._step(batch, min(warm, (1 - done) / DECAY_SHARE, 1))
                     progress.seconds = time.monotonic() - began
                     done = self._share_done(seconds)
                     progress.is_finished = done == 1
