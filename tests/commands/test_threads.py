@@ -5,13 +5,10 @@ import pytest
 from tests.support import run
 
 COMMAND = """
-import os
 from vllm.entrypoints.burst.threads import restart_with_short_spin, torch
 torch.set_num_threads(2)
-with os.fdopen(os.dup(1), "w") as out:
-    os.dup2(2, 1)
-    restart_with_short_spin(out)
-    print("the result", file=out)
+restart_with_short_spin()
+print("the result")
 """
 
 

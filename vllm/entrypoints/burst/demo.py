@@ -6,7 +6,6 @@ import sys
 from typing import TextIO
 
 from vllm.entrypoints.burst.option_types import positive
-from vllm.entrypoints.burst.threads import restart_with_short_spin
 from vllm.model_executor.drafters.shipped import (
     SHIPPED_DRAFTS,
     SHIPPED_TARGET,
@@ -50,7 +49,6 @@ def mark(piece: str, drafted: bool, in_colour: bool) -> str:
 
 
 def run(args: argparse.Namespace, out: TextIO) -> None:
-    restart_with_short_spin(out)
     print("Loading vLLM and the model...", file=sys.stderr)
     # The engine takes seconds to import, which --help should not wait for.
     from vllm.entrypoints.burst.timed_run import Job

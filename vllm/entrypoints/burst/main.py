@@ -11,10 +11,17 @@ from importlib.metadata import version
 from types import ModuleType
 from typing import TextIO
 
-from vllm.entrypoints.burst import demo, doctor, evaluate, explain
+from vllm.entrypoints.burst import demo, doctor, evaluate, explain, train
+from vllm.entrypoints.burst.threads import restart_with_short_spin
 from vllm.plugins.burst import why_wrong_vllm
 
-COMMANDS = {"demo": demo, "doctor": doctor, "eval": evaluate, "explain": explain}
+COMMANDS = {
+    "demo": demo,
+    "doctor": doctor,
+    "eval": evaluate,
+    "explain": explain,
+    "train": train,
+}
 ENGINE_FLAGS = "It also takes the engine's flags: see `vllm serve --help`."
 
 
@@ -68,6 +75,8 @@ def main() -> None:
     args, unknown = parser.parse_known_args()
     if reason := why_wrong_vllm():
         parser.exit(1, f"vllm-burst: {reason}\n")
+    if args.command in (demo, doctor):
+        restart_with_short_spin()
     if not args.verbose:
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")
