@@ -124,13 +124,13 @@ class PortableMLAImpl(MLACommonImpl[PortableMLAMetadata]):
         assert decode is not None
         q_scale, k_scale = layer._q_scale, layer._k_scale  # noqa: SLF001
         joined = _widened(torch.cat(q, 2) if isinstance(q, tuple) else q, q_scale)
-        q = joined.unflatten(0, (attn_metadata.num_decodes, -1))
-        out = torch.zeros(*q.shape[:3], self.kv_lora_rank, dtype=layer.act_dtype)
+        rows = joined.unflatten(0, (attn_metadata.num_decodes, -1))
+        out = torch.zeros(*rows.shape[:3], self.kv_lora_rank, dtype=layer.act_dtype)
         for i, length in enumerate(decode.seq_lens.tolist()):
             if length:  # A request of none is padding.
                 k = _read(kv_c_and_k_pe_cache, decode.block_table[i], length, k_scale)
                 v = k[:, : self.kv_lora_rank]
-                out[i] = _attend(q[i], k[:, None], v[:, None], self.scale)
+                out[i] = _attend(rows[i], k[:, None], v[:, None], self.scale)
         return out.flatten(0, 1), None
 
 

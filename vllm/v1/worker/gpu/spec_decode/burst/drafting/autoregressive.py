@@ -90,7 +90,7 @@ class RunnersUpSpeculator(TokenByTokenSpeculator, AutoRegressiveSpeculator):
         if self.planner.trees:
             self.planner.use_runners_up(self.plan.depth)
             size = self.max_num_reqs, self.hidden_size
-            self.first_output = torch.zeros(size, dtype=self.dtype, device=self.device)
+            self.first_output = torch.zeros(size, device=self.device).to(self.dtype)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         """vLLM would capture the later passes for its K, which may exceed the depth."""
