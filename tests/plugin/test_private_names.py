@@ -16,12 +16,13 @@ from vllm.platforms.interface import Platform
 from vllm.platforms.portable import interpreter
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends import flash_attn, triton_attn
+from vllm.v1.attention.backends.mla import triton_mla
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.gpu import cudagraph_utils, model_runner
+from vllm.v1.worker.gpu import cudagraph_utils, model_runner, structured_outputs
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode import speculator_config
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import (
@@ -59,14 +60,15 @@ def parameters(function):
         (cudagraph_utils, "self._candidates.get((num_tokens, effective_loras), [])"),
         (cudagraph_utils, "(uniform_token_count, effective_loras, num_ubatches), []"),
         (cudagraph_utils, "**model_state.prepare_dummy_inputs("),
-        (
-            StructuredOutputManager,
-            "config.num_spec_tokens_for_verification",
-        ),
+        (StructuredOutputManager, "def _get_constraint_bounds("),
+        (StructuredOutputManager, "def _masked_reasoning_ends("),
+        (structured_outputs, "def _apply_grammar_bitmask_kernel("),
         (PrometheusStatLogger, "_gauge_cls = Gauge\n    _counter_cls = Counter"),
         (Worker, "self._init_workspace_and_model_runner()"),
         (Worker, "self._maybe_get_memory_pool_context("),
         (speculator_config, "_CONFIG_BY_TARGET_MODEL_TYPE.get("),
+        (speculator_config, "resolve_obj_by_qualname(_CONFIG_BY_METHOD[method])"),
+        (TargetDependentARSpeculator, "need_eager=is_profile"),
         (AutoRegressiveSpeculator, "self._fused_multi_step_decode\n"),
         (AutoRegressiveSpeculator, "self._prepare_decode_inputs("),
         (AutoRegressiveSpeculator, "self._decode("),
@@ -88,6 +90,7 @@ def parameters(function):
         (_custom_ops, "_C.cutlass_scaled_mm(out, a, b, scale_a, scale_b, bias)"),
         (model_runner, 'getattr(draft_model, "refresh_derived_weights", None)'),
         (attention, "self.impl.forward("),
+        (triton_mla, "vllm_config = self._vllm_config\n        _reserve_attn_logits"),
         (model_runner, "**self.model_state.prepare_inputs(input_batch, "),
         (attention, "layer._k_scale_float = "),
         (attention, "layer._v_scale_float = "),

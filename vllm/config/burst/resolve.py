@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from vllm import envs
 from vllm.config import SpeculativeConfig, VllmConfig
-from vllm.config.burst.methods import BurstConfig
+from vllm.config.burst.methods import BurstConfig, BurstRetrievalConfig
 from vllm.config.burst.options import MAX_DRAFTS, SWITCH, Options, is_enabled
 from vllm.config.burst.plan import RESULT, EnginePlan
 from vllm.model_executor.drafters.description import UnsupportedDraft
@@ -31,8 +31,11 @@ HONOURED_FIELDS = frozenset(
     num_speculative_tokens_per_batch_size parallel_drafting prompt_lookup_max
     prompt_lookup_min quantization rejection_sample_method
     resolved_draft_num_redundant_experts revision speculator_options subfolder
-    synthetic_acceptance_length synthetic_acceptance_rates target_model_config
-    target_parallel_config use_local_argmax_reduction
+    suffix_decoding_corpus_tokens suffix_decoding_max_cached_requests
+    suffix_decoding_max_spec_factor suffix_decoding_max_tree_depth
+    suffix_decoding_min_token_prob synthetic_acceptance_length
+    synthetic_acceptance_rates target_model_config target_parallel_config
+    use_local_argmax_reduction
     """.split()  # noqa: SIM905
 )
 HONOURED_VALUES = {
@@ -97,7 +100,7 @@ def _why_stock(config: VllmConfig, spec: SpeculativeConfig) -> str | None:
         f"load_format is {load_format!r}": draft
         and load_format not in CHECKPOINT_FORMATS,
     }
-    return _first(causes) or _unknown_setting(spec)
+    return _first(causes) or method.why_stock() or _unknown_setting(spec)
 
 
 def _why_draft_chains(spec: SpeculativeConfig) -> str | None:
@@ -111,12 +114,11 @@ def _why_draft_chains(spec: SpeculativeConfig) -> str | None:
     return _first(causes)
 
 
-def _why_chains(config: VllmConfig, has_block_draft: bool, depth: int) -> str | None:
+def _why_chains(config: VllmConfig, depth: int) -> str | None:
     """The runner adds the causes that show only once the target is loaded."""
     target, parallel = config.model_config, config.parallel_config
     kind = target.hf_text_config.model_type
     causes = {
-        "the draft is inside the target": not has_block_draft,
         f"num_speculative_tokens is above {MAX_DRAFTS}": depth > MAX_DRAFTS,
         f"the recurrent layers of {kind} take only chains": (
             (target.is_hybrid or target.is_attention_free) and kind not in TREE_HYBRIDS
@@ -125,13 +127,14 @@ def _why_chains(config: VllmConfig, has_block_draft: bool, depth: int) -> str | 
             config.cache_config.use_replayssm
         ),
         "states are rounded at random": config.mamba_config.enable_stochastic_rounding,
-        "the target has latent attention": target.use_mla,
+        # Such layers size their own state by K as they are built.
+        "the target's latent attention is sparse": target.use_mla
+        and hasattr(target.hf_text_config, "index_topk"),
         "the target's prompt attends both ways": target.is_mm_prefix_lm,
+        "kv_sharing_fast_prefill is on": config.cache_config.kv_sharing_fast_prefill,
         "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
         "microbatches are on": parallel.use_ubatching,
         "sampling is sharded by batch": parallel.enable_batch_sharded_sampling,
-        "a KV connector is on": config.kv_transfer_config
-        or config.cache_config.kv_offloading_size,
         "auxiliary outputs are on": config.aux_output_config.enabled,
     }
     return _first(causes)
@@ -158,17 +161,16 @@ def _why_not_auto(
 
 
 def _why_not_fixed(
-    spec: SpeculativeConfig, spare: int, has_block_draft: bool, can_fill: bool
+    spec: SpeculativeConfig, spare: int, why_own_depth: str | None, can_fill: bool
 ) -> str | None:
     """`spare` is by how much the budget exceeds the draft's depth."""
     causes = {
         "it is below num_speculative_tokens": spare < 0,
-        "the draft is inside the target": spare and not has_block_draft,
         "neither context_lookup nor token_trees is on": spare and not can_fill,
         "verification is synthetic": spec.rejection_sample_method == "synthetic",
         "enable_adaptive_verification is on": spec.enable_adaptive_verification,
     }
-    return _first(causes)
+    return (why_own_depth if spare > 0 else None) or _first(causes)
 
 
 def _room_for_drafts(config: VllmConfig, max_num_tokens: int) -> tuple[int, str]:
@@ -187,10 +189,15 @@ def _room_for_drafts(config: VllmConfig, max_num_tokens: int) -> tuple[int, str]
     return rows[limit] - 1, f"{limit} leaves no room for more"
 
 
+def _has_gpu() -> bool:
+    """`vllm-burst explain` gives the portable platform a card's capability."""
+    return current_platform.is_cuda() or bool(current_platform.get_device_capability())
+
+
 def _choose_draft_formats(options: Options) -> Options:
     """Without a GPU, the original weights and the full head are the fast ones."""
     weights, head = options.draft_weights, options.draft_head
-    on_gpu = current_platform.is_cuda()
+    on_gpu = _has_gpu()
     has_fp8 = on_gpu and current_platform.supports_fp8()
     if weights == "fp8" and on_gpu and not has_fp8:
         raise ValueError('This GPU has no FP8. Set draft_weights to "int8".')
@@ -206,11 +213,11 @@ def _make_plan(
 ) -> EnginePlan:
     method, given = spec.speculator_config, spec.speculator_options or {}
     assert isinstance(method, BurstConfig)
-    depth, has_block_draft = method.choose_depth(), method.describe(spec) is not None
+    depth, why_own_depth = method.choose_depth(), method.why_own_depth()
     budget, scheduler = asked.verify_budget, config.scheduler_config
 
     # What the user left out is on where it can work, and is known to gain.
-    no_gpu = not current_platform.is_cuda() and given.get("verify_budget") is None
+    no_gpu = not _has_gpu() and given.get("verify_budget") is None
     by_default = "there is no GPU" if no_gpu else _why_draft_chains(spec)
     causes: dict[str, str | None] = {}
     for name in ("context_lookup", "token_trees"):
@@ -225,7 +232,8 @@ def _make_plan(
     causes["token_trees"] = (
         causes.get("token_trees")
         or _why_draft_chains(spec)
-        or _why_chains(config, has_block_draft, depth)
+        or why_own_depth
+        or _why_chains(config, depth)
     )
     has_trees = not causes["token_trees"]
 
@@ -234,7 +242,7 @@ def _make_plan(
         obstacle = by_default or _why_not_auto(config, spec, depth)
         wanted = MAX_DRAFTS if has_trees else depth
     elif budget is not None:
-        obstacle = _why_not_fixed(spec, budget - depth, has_block_draft, can_fill)
+        obstacle = _why_not_fixed(spec, budget - depth, why_own_depth, can_fill)
         wanted = budget
     if obstacle and "verify_budget" in given:
         raise ValueError(f"verify_budget cannot be {budget!r}, since {obstacle}.")
@@ -268,20 +276,40 @@ def _make_plan(
     )
 
 
-def _allow_tree_graphs(config: VllmConfig, plan: EnginePlan) -> EnginePlan:
+def _why_stock_retrieves(spec: SpeculativeConfig, plan: EnginePlan) -> str | None:
+    """With no draft model, the lookup and the trees are all that we would add."""
+    if not isinstance(spec.speculator_config, BurstRetrievalConfig):
+        return None
+    for name in ("context_lookup", "token_trees"):
+        if not getattr(plan.options, name):
+            return f"{spec.method} needs {name}, which is off as {plan.causes[name]}"
+    return None
+
+
+def _allow_larger_graphs(config: VllmConfig, plan: EnginePlan) -> EnginePlan:
     """On most cards vLLM's graphs stop at 512 rows, and larger steps run eagerly."""
     compilation = config.compilation_config
     sizes = compilation.cudagraph_capture_sizes or []
     users_limit = max(sizes, default=compilation.max_cudagraph_capture_size)
+    defaults = current_platform.get_cudagraph_capture_defaults(config)
     request_limits = (
         compilation.decode_cudagraph_capture_request_sizes,
         compilation.max_decode_cudagraph_capture_requests,
-        current_platform.get_cudagraph_capture_defaults(config).max_decode_requests,
+        defaults.max_decode_requests,
     )
-    if users_limit is not None:  # vLLM would let the widest trees exceed it.
+    prefill_limits = (
+        users_limit,
+        compilation.prefill_cudagraph_capture_token_sizes,
+        compilation.max_prefill_cudagraph_capture_tokens,
+        defaults.max_prefill_tokens,
+    )
+    if not plan.options.token_trees and all(n is None for n in prefill_limits):
+        # With no trees, a step with a prefill has only vLLM's piecewise graphs.
+        compilation.max_prefill_cudagraph_capture_tokens = GRAPH_ROWS[-1]
+    if users_limit is not None:  # vLLM would let the widest steps exceed it.
         if compilation.max_decode_cudagraph_capture_tokens is None:
             compilation.max_decode_cudagraph_capture_tokens = users_limit
-    elif not plan.has_recurrent_layers and all(n is None for n in request_limits):
+    elif all(n is None for n in request_limits):
         compilation.max_decode_cudagraph_capture_requests = min(
             config.scheduler_config.max_num_seqs, GRAPH_ROWS[-1] // (plan.depth + 1)
         )
@@ -298,7 +326,9 @@ def resolve_plan(config: VllmConfig) -> None:
     asked = Options.parse(spec.speculator_options or {} if is_our_method else {})
     result = _why_stock(config, spec) or _make_plan(config, spec, asked)
     if isinstance(result, EnginePlan):
+        result = _why_stock_retrieves(spec, result) or result
+    if isinstance(result, EnginePlan):
         result.set_vllm_k(spec, result.max_drafts)
-        if result.has_auto_budget and result.options.token_trees:
-            result = _allow_tree_graphs(config, result)
+        if result.has_auto_budget:
+            result = _allow_larger_graphs(config, result)
     setattr(spec, RESULT, result)

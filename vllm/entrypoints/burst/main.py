@@ -11,10 +11,16 @@ from importlib.metadata import version
 from types import ModuleType
 from typing import TextIO
 
-from vllm.entrypoints.burst import demo, doctor, evaluate, train
+from vllm.entrypoints.burst import demo, doctor, evaluate, explain, train
 from vllm.plugins.burst import why_wrong_vllm
 
-COMMANDS = {"demo": demo, "doctor": doctor, "eval": evaluate, "train": train}
+COMMANDS = {
+    "demo": demo,
+    "doctor": doctor,
+    "eval": evaluate,
+    "explain": explain,
+    "train": train,
+}
 ENGINE_FLAGS = "It also takes the engine's flags: see `vllm serve --help`."
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm import ModelRegistry
-from vllm.config import VllmConfig
-from vllm.config.burst.methods import BurstConfig
+from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.config.burst.methods import BurstConfig, BurstDFlashConfig
 from vllm.config.burst.options import is_enabled
 from vllm.config.burst.plan import find_plan, why_stock, with_vllm_k
 from vllm.config.burst.resolve import draft_load_format, resolve_plan
@@ -28,9 +28,10 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.spec_decode.burst.messages import BurstSpecDecodingStats
 from vllm.v1.spec_decode.burst.step_sizes import GRAPH_ROWS
 from vllm.v1.worker.gpu.spec_decode import speculator_config
+from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.worker_base import WorkerBase
 
-SCHEDULER = "vllm.v1.core.sched.burst.scheduler.BurstScheduler"
+SCHEDULERS = "vllm.v1.core.sched.burst"
 RUNNER = "vllm.v1.worker.gpu.spec_decode.burst.runner.BurstModelRunner"
 STOCK_MODELS = {
     "dflash": "vllm.plugins.burst.stock_model:StockDFlashModel",
@@ -56,6 +57,14 @@ DRAFTS_INSIDE_TARGETS = {
         ],
     ),
 }
+# These configs serve their methods on every target.
+METHODS = {
+    "eagle": "BurstEagleConfig",
+    "eagle3": "BurstEagle3Config",
+    "ngram": "BurstNgramConfig",
+    "ngram_gpu": "BurstNgramGPUConfig",
+    "suffix": "BurstSuffixConfig",
+}
 
 logger = init_logger(__name__)
 
@@ -65,6 +74,14 @@ def _resolve_plan(post_init: Callable[..., None], config: VllmConfig) -> None:
     if config.model_config is not None and not config.model_config.is_submodel_config:
         resolve_plan(config)
     post_init(config)
+
+
+def _default_k(resolve: Callable[..., None], spec: SpeculativeConfig) -> None:
+    """vLLM asks the method's config for K, before the architecture has named ours."""
+    resolve(spec)
+    is_ours = spec.draft_model_config.architecture in DRAFT_ARCHITECTURES
+    if spec.num_speculative_tokens is None and is_ours:
+        spec.num_speculative_tokens = BurstDFlashConfig(spec).trained_depth or None
 
 
 def _graph_query_lens(
@@ -100,7 +117,12 @@ def _review_config(
 ) -> VllmConfig:
     """Before any worker starts, say why stock serves, or check the draft's files."""
     from vllm.model_executor.drafters.checkpoint import check_folder
+    from vllm.model_executor.drafters.shipped import find_draft
 
+    flags.spec_model = flags.spec_model and find_draft(flags.spec_model)
+    given = flags.speculative_config or {}
+    if isinstance(given.get("model"), str):
+        flags.speculative_config = given | {"model": find_draft(given["model"])}
     try:
         config = create(flags, *args, **kwargs)
     finally:  # vLLM has now fetched the draft's config, and may have tripped on it.
@@ -132,7 +154,11 @@ def _combine(ours: type, chosen: type) -> type:
 
 
 def _mix_in(
-    ours: str, new: Callable[..., Any], chosen: type, *args: Any, **kwargs: Any
+    name_ours: Callable[[Any], str],
+    new: Callable[..., Any],
+    chosen: type,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Put our subclass in front of the class that vLLM or the user has chosen.
 
@@ -140,8 +166,14 @@ def _mix_in(
     """
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, VllmConfig) and find_plan(argument.speculative_config):
+            assert argument.speculative_config is not None
+            ours = name_ours(argument.speculative_config.speculator_config)
             chosen = _combine(resolve_obj_by_qualname(ours), chosen)
     return new(chosen) if new is object.__new__ else new(chosen, *args, **kwargs)
+
+
+def _name_scheduler(method: BurstConfig) -> str:
+    return f"{SCHEDULERS}.{method.own_scheduler}"
 
 
 def _patch_runner(
@@ -152,15 +184,16 @@ def _patch_runner(
     if find_plan(worker.vllm_config.speculative_config):
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-        Patch(GPUModelRunner, "__new__", partial(_mix_in, RUNNER)).install()
+        Patch(GPUModelRunner, "__new__", partial(_mix_in, lambda _: RUNNER)).install()
 
 
 PATCHES = (
+    Patch(DFlashSpeculatorConfig, "resolve_num_speculative_tokens", _default_k),
     Patch(VllmConfig, "__post_init__", _resolve_plan),
     Patch(VllmConfig, "get_decode_cudagraph_query_lens", _graph_query_lens),
     Patch(type(current_platform), "_align_hybrid_block_size", _size_state_pages),
     Patch(EngineArgs, "create_engine_config", _review_config),
-    Patch(Scheduler, "__new__", partial(_mix_in, SCHEDULER)),
+    Patch(Scheduler, "__new__", partial(_mix_in, _name_scheduler)),
     Patch(WorkerBase, "__init__", _patch_runner),
     Patch(PrometheusStatLogger, "__init__", metrics.add_metrics),
     Patch(PrometheusStatLogger, "record", metrics.record_metrics),
@@ -175,6 +208,8 @@ def install() -> None:
     for method, (name, model_types) in DRAFTS_INSIDE_TARGETS.items():
         table = speculator_config._CONFIG_BY_TARGET_MODEL_TYPE.setdefault(method, {})
         table.update(dict.fromkeys(model_types, f"{BurstConfig.__module__}.{name}"))
+    for method, name in METHODS.items():
+        speculator_config._CONFIG_BY_METHOD[method] = f"{BurstConfig.__module__}.{name}"
     # The front end decodes statistics by this annotation, and would drop our fields.
     annotations = SchedulerStats.__annotations__
     annotations["spec_decoding_stats"] = BurstSpecDecodingStats | None

@@ -23,17 +23,23 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.burst import graphs
-from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import BurstSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import (
+    PlanningSpeculator,
+    VerifiedStep,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.planning.trim import Allotment, trim_trees
 from vllm.v1.worker.gpu.spec_decode.burst.step_timer import StepTimer
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
 from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
 from vllm.v1.worker.gpu.spec_decode.burst.tree.support import (
+    build_draft_layers,
     build_tree_layers,
     why_no_trees,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.verify.grammars import ChainGrammarWorker
-from vllm.v1.worker.gpu.spec_decode.burst.verify.sampler import BurstRejectionSampler
+from vllm.v1.worker.gpu.spec_decode.burst.verify.grammars import (
+    NodeMaskWorker,
+    TreeDraftsHandler,
+)
 
 logger = init_logger(__name__)
 
@@ -41,7 +47,7 @@ logger = init_logger(__name__)
 class BurstModelRunner(GPUModelRunner):
     """The plugin puts this in front of vLLM's runner, or of a user's subclass."""
 
-    speculator: BurstSpeculator | None  # Only the last pipeline stage has one.
+    speculator: PlanningSpeculator | None  # Only the last pipeline stage has one.
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any):
         super().__init__(vllm_config, *args, **kwargs)
@@ -50,6 +56,7 @@ class BurstModelRunner(GPUModelRunner):
         self.plan = get_plan(self.spec)
         self.trees: TokenTrees | None = None
         self.tree_layers: list[TreeLayers] = []
+        self.draft_layers: list[TreeLayers] = []
         self.step_sizes: StepSizes | None = None  # Only the auto budget has them.
         self.timer = StepTimer(self.device) if self.plan.options.time_steps else None
         # These two last for one step.
@@ -69,11 +76,14 @@ class BurstModelRunner(GPUModelRunner):
         plan, spec, speculator = self.plan, self.spec, self.speculator
         why_chains = plan.causes.get("token_trees")
         if speculator and not why_chains:
-            why_chains = why_no_trees(self.vllm_config, self.model, self.device)
+            drafting = speculator.target_sized_layers
+            why_chains = why_no_trees(
+                self.vllm_config, self.model, drafting, self.device
+            )
         if plan.has_auto_budget and speculator:
             self.step_sizes = StepSizes.of(plan, has_trees=not why_chains)
         if speculator and not why_chains:
-            self._build_trees()
+            self._build_trees(speculator)
         elif why_chains and plan.has_auto_budget:
             self._size_for_chains()
         super()._init_runtime_state(
@@ -82,17 +92,18 @@ class BurstModelRunner(GPUModelRunner):
         if speculator is None or self.sampler is None:
             return
         speculator.start_planning(self.num_speculative_steps, self.trees)
-        self.rejection_sampler = self.verifier = BurstRejectionSampler(
+        self.rejection_sampler = self.verifier = speculator.build_verifier(
             self.sampler, spec, self.device, self.trees, self.timer
         )
-        if plan.has_auto_budget:
-            self.structured_outputs_worker = ChainGrammarWorker(
-                self.vocab_size, mask_stride=plan.depth + 1
-            )
+        self.structured_outputs_worker = NodeMaskWorker(
+            self.vocab_size, mask_stride=self.decode_query_len
+        )
+        if self.trees:
+            self.draft_tokens_handler = TreeDraftsHandler(self.trees.trees.parents)
         if get_tp_group().is_first_rank:
             self._log_plan(speculator, why_chains)
 
-    def _build_trees(self) -> None:
+    def _build_trees(self, speculator: PlanningSpeculator) -> None:
         plan, num_reqs = self.plan, self.max_num_reqs
         self.trees = TokenTrees(num_reqs, plan.max_drafts, self.device)
         max_rows = min(num_reqs * (plan.max_drafts + 1), self.max_num_tokens)
@@ -101,6 +112,7 @@ class BurstModelRunner(GPUModelRunner):
             max_rows = min(max_rows, budget)
         inputs = TreeInputs(self.trees.trees, self.input_buffers, max_rows)
         self.tree_layers = build_tree_layers(self.vllm_config, self.model, inputs)
+        self.draft_layers = build_draft_layers(speculator.target_sized_layers, inputs)
 
     def _size_for_chains(self) -> None:
         """The warm-up and the graphs of trees would take memory from the KV cache."""
@@ -116,8 +128,8 @@ class BurstModelRunner(GPUModelRunner):
             rows = compilation.max_prefill_cudagraph_capture_tokens
             compilation.max_decode_cudagraph_capture_tokens = rows
 
-    def _log_plan(self, speculator: BurstSpeculator, why_chains: str | None) -> None:
-        spec = speculator.speculative_config
+    def _log_plan(self, speculator: PlanningSpeculator, why_chains: str | None) -> None:
+        spec = self.spec
         method = spec.speculator_config
         assert isinstance(method, BurstConfig)
         lines = [
@@ -126,9 +138,8 @@ class BurstModelRunner(GPUModelRunner):
             f"{spec.rejection_sample_method} verifier, "
             f"{'Triton kernels' if self.device.type == 'cuda' else 'PyTorch path'}. "
             "Set VLLM_BURST=0 for stock.",
-            f"draft_weights: {speculator.weight_format}",
-            f"draft_head: {speculator.head.describe()}",
-            *self.plan.describe(self.num_speculative_steps, why_chains),
+            *speculator.describe(),
+            *map(str, self.plan.describe(self.num_speculative_steps, why_chains)),
         ]
         logger.info("%s", "\n  ".join(lines))
 
@@ -171,10 +182,8 @@ class BurstModelRunner(GPUModelRunner):
         trimmed, self.allotment = trim_trees(
             step, state, self.step_sizes.max_rows(self.max_num_reqs), self.verifier
         )
-        if (
-            not state.decode_graph_eligible
-            and all(layers.takes_prefills for layers in self.tree_layers)
-            and graphs.fits_tree_graph(trimmed, self.req_states, self.vllm_config)
+        if not state.decode_graph_eligible and graphs.fits_tree_graph(
+            trimmed, self.req_states, self.vllm_config
         ):
             trimmed = trimmed._replace(decode_graph_eligible=True)
         return (
@@ -219,7 +228,7 @@ class BurstModelRunner(GPUModelRunner):
     def _prepare_trees(self, batch: InputBatch | None) -> None:
         if self.trees:
             self.trees.assign_positions(batch)
-            for layers in self.tree_layers:
+            for layers in *self.tree_layers, *self.draft_layers:
                 layers.prepare(batch)
 
     # 2. Verify the drafts. vLLM calls verify/sampler.py from `sample`.
@@ -231,32 +240,25 @@ class BurstModelRunner(GPUModelRunner):
         grammar_output: GrammarOutput | None,
     ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
         result = super().sample(hidden_states, input_batch, grammar_output)
+        if self.speculator and self.sampler:
+            step = VerifiedStep(input_batch, num_sampled=result[1])
+            self.speculator.take_step(step, self.sampler)
         self.report = StepReport(has_trees=self.trees is not None)
         stats = self.speculator and self.speculator.planner.stats
         if stats and input_batch.num_draft_tokens:
             # This copy precedes vLLM's copy of the tokens, so it is done when that is.
             self.report = stats.copy_into(self.report, input_batch.idx_mapping_np)
+        self._commit(num_rejected=result[2])
         return result
 
-    # 3. Commit each accepted path, before vLLM updates its own state.
+    # 3. Commit each accepted path, before a KV connector or the scheduler can know it.
 
-    def postprocess_sampled(
-        self,
-        idx_mapping: torch.Tensor,
-        sampled_tokens: torch.Tensor,
-        num_sampled: torch.Tensor,
-        num_rejected: torch.Tensor,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
+    def _commit(self, num_rejected: torch.Tensor) -> None:
         if self.timer:
             self.timer.begin("draft")
         if self.trees and (paths := self.trees.accepted):
             for layers in self.tree_layers:
                 layers.commit(paths, num_rejected)
-        super().postprocess_sampled(
-            idx_mapping, sampled_tokens, num_sampled, num_rejected, *args, **kwargs
-        )
 
     # 4. vLLM calls the speculator, in drafting/. Then the report joins the output.
 
