@@ -20,6 +20,7 @@ from tests.support.engines import (
     generate,
     greedy,
 )
+from tests.support.families import deepseek_v3
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.acceptance import Acceptance
@@ -77,13 +78,17 @@ def files_in(folder):
     return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
 
 
-@pytest.mark.parametrize("kind", ["dense", "hybrid", "FP8"])
+@pytest.mark.parametrize(
+    "kind", ["dense", "hybrid", "FP8", pytest.param("MLA", marks=pytest.mark.cpu_only)]
+)
 def test_features_and_logits_are_the_targets(tmp_path, kind):
     """Prefills come in chunks, and the second round's are in the prefix cache."""
     if kind == "hybrid":
         served = target = hybrids.save(
             hybrids.qwen3_next, tmp_path / "target", hybrids.DELTA_NET
         )
+    elif kind == "MLA":
+        served = target = tiny.save(deepseek_v3(), tmp_path / "target")
     else:
         served = target = tiny.save_target(tmp_path / "target")
     if kind == "FP8":

@@ -18,7 +18,6 @@ from vllm.entrypoints.burst.train.pipeline import make_draft
 from vllm.entrypoints.burst.train.prompts import Prompts
 from vllm.entrypoints.burst.train.reply_log import Reply, ReplyLog
 from vllm.entrypoints.burst.train.workspace import Workspace
-from vllm.model_executor.drafters.shipped import SHIPPED_DRAFTS
 
 
 @pytest.fixture
@@ -48,7 +47,7 @@ def test_bad_data(refused, tmp_path):
 
 
 def test_bad_drafts(refused, target, tmp_path):
-    refused("trained for this target", draft=str(SHIPPED_DRAFTS["dflash"]))
+    refused("trained for this target", draft="burst:dflash")
     refused("is not a folder", draft=str(tmp_path / "absent"))
     refused("is no DFlash, DFlash2, DSpark or EAGLE-3 draft", draft=target)
     refused("--method is eagle3, but --draft is dflash", method="eagle3")

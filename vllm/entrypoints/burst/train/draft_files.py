@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from vllm.model_executor.drafters.checkpoint import MASK_FILE, safetensors_files
 from vllm.model_executor.drafters.description import check_saved_config
+from vllm.model_executor.drafters.shipped import find_draft
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 # A draft keeps these files as they are. A config may name code that lies beside it.
@@ -19,8 +20,8 @@ SIDE_FILES = MASK_FILE, "*.py", "LICENSE*"
 WEIGHT_FILES = "*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin*"
 
 
-def find_draft(name: str, revision: str | None, downloads: str | None) -> Path:
-    folder = Path(name)
+def fetch_draft(name: str, revision: str | None, downloads: str | None) -> Path:
+    folder = Path(find_draft(name))
     if not folder.is_dir():
         if folder.is_absolute() or name.count("/") != 1 or name.startswith("."):
             raise ValueError(f"--draft {name} is not a folder.")

@@ -223,7 +223,7 @@ def open_draft(job: Job, arguments: EngineArgs) -> Draft:
         )
     if job.draft:
         revision = given.get("revision")
-        folder = draft_files.find_draft(job.draft, revision, arguments.download_dir)
+        folder = draft_files.fetch_draft(job.draft, revision, arguments.download_dir)
         own_method = _method_of(job.draft, draft_files.read_config(folder))
         method = method or own_method
         if method != own_method and "eagle3" in (method, own_method):
@@ -247,8 +247,7 @@ def as_chains(arguments: EngineArgs, spec: Json) -> EngineArgs:
     """The user's engine, with each step verifying the draft's own chain."""
     given = engines.speculation_of(arguments)
     spec = {key: value for key, value in given.items() if key not in IGNORED} | spec
-    if spec["method"] != "eagle3":
-        spec["speculator_options"] = spec.get("speculator_options", {}) | DRAFT_CHAINS
+    spec["speculator_options"] = (spec.get("speculator_options") or {}) | DRAFT_CHAINS
     return engines.with_speculation(arguments, spec)
 
 

@@ -38,6 +38,7 @@ from vllm.entrypoints.burst.train.reply_log import ReplyLog
 from vllm.entrypoints.burst.train.sizing import Sizes, with_training_defaults
 from vllm.entrypoints.burst.train.trainer import Trainer
 from vllm.entrypoints.burst.train.workspace import Workspace, replacing
+from vllm.model_executor.drafters.shipped import find_draft
 from vllm.platforms import current_platform
 from vllm.utils.system_utils import set_env_var
 
@@ -49,7 +50,7 @@ MEASURED_REQUESTS = 64
 
 def make_draft(job: Job, arguments: EngineArgs) -> Json:
     """Write the draft into `job.out`, and give the record of how it was made."""
-    workspace = Workspace(job.out, job.draft)
+    workspace = Workspace(job.out, job.draft and find_draft(job.draft))
     if max(arguments.data_parallel_size, arguments.pipeline_parallel_size) > 1:
         raise ValueError(
             "train cannot read features under data or pipeline parallelism. Split the "
