@@ -52,9 +52,10 @@ class BurstRejectionSampler(RejectionSampler):
     ):
         super().__init__(sampler, spec, device)
         self.trees, self.timer = trees, timer
-        self.max_processed_rows = get_max_chunk_logits(
-            sampler.sampling_states.vocab_size
-        )
+        # vLLM sizes the KV cache by the warm-up's peak, where trees have more logits
+        # than stock has. With half of its limit for the fp32 copy, ours is no higher.
+        vocab_size = sampler.sampling_states.vocab_size
+        self.max_processed_rows = get_max_chunk_logits(vocab_size) // 2
         self.rule = VerifyConfig(
             num_drafts=self.num_speculative_steps,
             block=self.use_block_verification,
@@ -159,7 +160,7 @@ class BurstRejectionSampler(RejectionSampler):
         )
 
     def _is_processed_in_parts(self, slots: np.ndarray, num_rows: int) -> bool:
-        """Say whether one fp32 copy of the rows would exceed vLLM's limit for it."""
+        """Say whether one fp32 copy of the rows would exceed the limit for it."""
         return num_rows > self.max_processed_rows and bool(
             self.sampler.may_mask_logits[slots].any()
         )
