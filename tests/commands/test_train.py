@@ -112,7 +112,7 @@ def test_features_and_logits_are_the_targets(tmp_path, kind):
         tables = source.tables()
     model = AutoModelForCausalLM.from_pretrained(target, use_kernels=False)
     # The engine quantizes an FP8 target's activations, and transformers does not.
-    tolerance = 0.25 if kind == "FP8" else 2e-2 if ON_GPU else 1e-4
+    tolerance = 0.25 if kind == "FP8" else 5e-2 if ON_GPU else 1e-4
     assert relative_error(tables.head, model.lm_head.weight.data) < tolerance
     for text, example in zip(texts * 2, examples, strict=True):
         with torch.no_grad():

@@ -74,7 +74,8 @@ def test_trees(make, tmp_path):
     live = OURS
     if make is soft_cap:  # vLLM's Gemma 2 gives no features for a draft.
         spec, live = spec | dict(method="ngram", model=None), RETRIEVAL
-    with engine(served, spec, live, skip_tokenizer_init=True) as llm:
+    dtype = "bfloat16" if ON_GPU else "float32"  # Sinks and Gemma 2 have no fp16.
+    with engine(served, spec, live, skip_tokenizer_init=True, dtype=dtype) as llm:
         assert llm.collective_rpc("has_trees") == [True]
         outputs = generate(llm, prompts, greedy(30))
         assert read_acceptance(llm).tokens_a_step > 1.5

@@ -1,6 +1,7 @@
 """Trees from drafts that make one token a pass: MTP, EAGLE and `draft_model`."""
 
 import pytest
+import torch
 
 from tests.support import families, hybrids, tiny
 from tests.support.drafts import regret
@@ -174,10 +175,15 @@ def test_compiled_and_with_no_wait_for_the_gpu(predictable_pair, kind, tmp_path)
 
 
 class PublicDeepSeek(families.DeepSeek):
-    """A GPU's backends take only the public sizes of latents."""
+    """A GPU's backends take only the public sizes of latents.
+
+    Every token takes both experts, so rounding flips no route. The routed scale is 1,
+    since in fp16 vLLM's MTP layer applies it to only a part of its residual stream.
+    """
 
     def whole_model(self):
-        return families.deepseek_v3(**families.PUBLIC_LATENTS)
+        experts = dict(n_routed_experts=2, n_group=1, routed_scaling_factor=1.0)
+        return families.deepseek_v3(**families.PUBLIC_LATENTS | experts)
 
 
 @pytest.mark.gpu
@@ -199,7 +205,8 @@ def test_mtp_compiled_and_with_no_wait_for_the_gpu(kind, tmp_path, monkeypatch):
 
 def check_on_a_gpu(llm, draft_oracle, oracle):
     """In 16 bits near-ties flip, and a misplaced row changes a score by about 9."""
-    ours = serve(llm, draft_oracle, tolerance=2.5)
+    is_fp16 = llm.model_config.dtype == torch.float16
+    ours = serve(llm, draft_oracle, tolerance=2.5 if is_fp16 else 5)
     expected = oracle.greedy(PROMPTS[0], ours[0])
     assert sum(a == b for a, b in zip(ours[0], expected, strict=True)) >= 20
     llm.collective_rpc(

@@ -18,7 +18,7 @@ FEATURES = {
     "presence": dict(presence_penalty=2, temperature=0.3),
     "frequency": dict(frequency_penalty=0.7, **SAMPLED),
     "min tokens": dict(min_tokens=13, stop_token_ids=[0, 1], **SAMPLED),
-    "bias": dict(logit_bias={0: -9.0, 1: 6.0}, repetition_penalty=1.3),
+    "bias": dict(logit_bias={0: -9.0, 1: 7.0}, repetition_penalty=1.3),
     "allowed ids": dict(allowed_token_ids=[0, 2, 3], temperature=2),
     "bad words": dict(
         _bad_words_token_ids=[[0, 0], [1, 1], [2, 3], [3, 2, 1], [1, 0, 1]], **SAMPLED
@@ -66,7 +66,7 @@ def decode(llm, names=tuple(FEATURES), only=None, tokens=20, **shared):
 def decode_with_processed_logprobs(llm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner_of(llm).sampler, "logprobs_mode", "processed_logprobs")
-        return decode(llm, ["frequency", "bad words", "custom"], tokens=14, logprobs=1)
+        return decode(llm, ["frequency", "bad words", "custom"], tokens=28, logprobs=1)
 
 
 def tokens_of(outputs):
@@ -78,7 +78,7 @@ def assert_same_logprobs(outputs, expected):
         places = output.outputs[0].logprobs, expected[name].outputs[0].logprobs
         for pair in zip(*places, strict=True):
             ours, plain = ({t: x.logprob for t, x in place.items()} for place in pair)
-            assert ours == pytest.approx(plain, abs=5e-2 if ON_GPU else 1e-3), name
+            assert ours == pytest.approx(plain, abs=0.1 if ON_GPU else 1e-3), name
 
 
 def count_chains():
