@@ -34,6 +34,8 @@ class Measurement(NamedTuple):
         )
         if self.differences:
             text += f"\n  It may not hold with {', '.join(self.differences)}."
+        if "recurrent layers" in self.differences:
+            text += "\n  On hybrids, stock has been faster from 8 requests up."
         return text + "\n  `vllm-burst eval --compare` measures your own traffic."
 
 
