@@ -14,6 +14,7 @@ from tests.engine.test_tree_processors import (
 from tests.support import tiny
 from tests.support.engines import NO_DRAFT, dflash, engine, generate
 from vllm import SamplingParams
+from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.burst.budget import Budget
 
@@ -79,3 +80,20 @@ def test_grammars_in_one_batch(llm, plain, steps):  # noqa: F811
     outputs = decode(llm)
     assert tokens_of(outputs) == tokens_of(plain)
     assert_trees_were_accepted(outputs, steps)
+
+
+@pytest.mark.parametrize("backend", ["guidance", "outlines"])
+def test_the_other_backends(predictable_pair, tokenizer, backend, monkeypatch):
+    """Each rolls back in its own way. vLLM falls back to the first by default."""
+    monkeypatch.delitem(GRAMMARS, "tools")
+    monkeypatch.setitem(GRAMMARS, "short", dict(regex="[a-d]{3,5}"))
+    monkeypatch.setattr(Budget, "width", lambda *_: 30)
+    monkeypatch.setattr(Budget, "rows", lambda _, load, *__: load.num_reqs * 20)
+    target, draft = predictable_pair
+    options = dict(dtype="float32", tokenizer=tokenizer)
+    options["structured_outputs_config"] = {"backend": backend}
+    with engine(target, None, NO_DRAFT, **options) as llm:
+        plain = decode(llm)
+    with engine(target, dflash(draft, 4), **options) as llm:
+        assert tokens_of(decode(llm)) == tokens_of(plain)
+        assert read_acceptance(llm).tokens_a_step > 1.3
