@@ -3,6 +3,8 @@
 import os
 from contextlib import ExitStack, contextmanager
 from gc import collect  # The real one, since conftest.py later weakens `gc.collect`.
+from itertools import count
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from tests.support import DEVICE
@@ -10,6 +12,7 @@ from vllm import LLM, SamplingParams
 from vllm.config.burst.options import DRAFT_CHAINS
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.core.sched.burst import controller
 from vllm.v1.core.sched.burst.scheduler import BurstScheduler
 
 OURS = ["BlockSpeculator", "BurstRejectionSampler", "DFlashDrafter"]
@@ -71,6 +74,10 @@ def engine(target, spec=None, expect=OURS, burst="1", graphs=False, **options):
     llm, spec = None, spec and {"speculator_options": DEFAULTS} | spec
     stack = ExitStack()
     try:
+        if not ON_GPU:
+            # By a busy CPU's clock, the budget would now and then turn the draft off.
+            clock = SimpleNamespace(perf_counter=count().__next__)
+            stack.enter_context(patch.object(controller, "time", clock))
         if graphs and not ON_GPU:
             from tests.support.graphs import stand_in_graphs
 
