@@ -57,13 +57,15 @@ def test_ranks_with_different_clocks_choose_one_budget(tmp_path, monkeypatch):
         clock[0] += 10 ** noise.uniform(-3, 0)
         return clock[0]
 
-    monkeypatch.setattr(controller, "time", SimpleNamespace(perf_counter=tick))
     wide = dict(vocab_size=8200)
     target = tiny.save_predictable_target(tmp_path / "target", **wide)
     with start(target, dflash(tiny.save_draft(tmp_path / "draft", **wide))) as llm:
         assert llm.collective_rpc("has_trees") == [True]
         assert llm.collective_rpc("draft_formats") == [("fp8", "shortlist")]
-        check_text(llm, target, 60)
+        with monkeypatch.context() as patch:
+            patch.setattr(controller, "time", SimpleNamespace(perf_counter=tick))
+            check_text(llm, target, 60)
+        assert clock[0] > 1
         budget = (
             llm.llm_engine.engine_core.engine_core.scheduler.budget_controller.budget
         )
