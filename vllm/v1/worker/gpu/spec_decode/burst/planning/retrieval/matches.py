@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import Texts
 from vllm.v1.worker.gpu.spec_decode.burst.planning.retrieval.corpus import (
@@ -118,8 +119,4 @@ def find_matches_reference(
     return matches
 
 
-def find_matches(
-    texts: Texts, corpus: Corpus | None, lengths: MatchLengths, longest_text: int
-) -> torch.Tensor:
-    run = find_matches_triton if texts.slots.is_cuda else find_matches_reference
-    return run(texts, corpus, lengths, longest_text)
+find_matches = by_device(find_matches_triton, find_matches_reference)
