@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.drafters.layers import cache_scales, has_plain_cache
 from vllm.model_executor.kernels.burst import card_of
 from vllm.model_executor.kernels.burst.activations import FP8
@@ -20,12 +19,10 @@ from vllm.v1.attention.backends.burst.split_kv import (
     schedule_splits,
 )
 from vllm.v1.attention.backends.burst.tree import Launch, Paged, Softmax, tree_attention
-from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
-from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, group_caches, move
-from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths, may_have_trees
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.paged import PagedLayers
+from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import may_have_trees
 
 # Our kernel also takes a prefill of up to this many rows, which saves a launch a layer.
 # It is a guess at where the backend's own kernel would gain more.
@@ -39,7 +36,7 @@ KNOWN_IMPLS = (
 )
 
 
-class TreeAttention(TreeLayers):
+class TreeAttention(PagedLayers):
     layers: Mapping[str, Attention]
     handles = AttentionLayerBase
 
@@ -47,9 +44,7 @@ class TreeAttention(TreeLayers):
         super().__init__(layers, inputs)
         buffers = inputs.buffers
         self.is_needed = False
-        self.scheduled_for: object = None  # The forward context of the latest pass.
         self.launches: dict[Geometry, Launch] = {}
-        self.caches: list[tuple[int, Movable]] = []  # With the KV group of each.
         for layer in self.layers.values():
             dims = layer.head_size, layer.head_size_v
             shape = Geometry(
@@ -92,11 +87,6 @@ class TreeAttention(TreeLayers):
         found = next((name for name, has in features.items() if has), None)
         return found and f"the target's attention has {found}"
 
-    def bind(self, config: KVCacheConfig, block_tables: BlockTables) -> None:
-        self.block_tables = block_tables
-        caches = {name: layer.kv_cache for name, layer in self.layers.items()}
-        self.caches = group_caches(config, caches)
-
     def prepare(self, batch: InputBatch | None) -> None:
         self.is_needed = batch is None or may_have_trees(batch)
         max_rows = MAX_PREFILL_ROWS
@@ -107,21 +97,10 @@ class TreeAttention(TreeLayers):
             if launch.max_rows != max_rows:
                 self.launches[shape] = launch._replace(max_rows=max_rows)
 
-    def commit(self, paths: Paths, num_rejected: torch.Tensor) -> None:
-        """Keys were rotated for their depth, so they need only move."""
-        starts, slots = self.buffers.query_start_loc, self.block_tables.slot_mappings
-        for group, caches in self.caches:
-            move(caches, starts, slots[group], paths)
-
-    def _schedule_once(self) -> bool:
-        """Split the keys in the first layer of a pass, so that a graph records it."""
-        if self.scheduled_for is (context := get_forward_context()):
-            return False
-        self.scheduled_for = context
+    def _schedule(self) -> None:
         starts, lengths = self.buffers.query_start_loc, self.buffers.seq_lens
         for shape, splits, max_rows, _ in self.launches.values():
             schedule_splits(starts, lengths, max_rows, shape, splits.table)
-        return True
 
     def _forward(
         self,
@@ -136,7 +115,8 @@ class TreeAttention(TreeLayers):
         if not self.is_needed or metadata is None or metadata.max_query_len == 1:
             return stock(*args, output=output, **kwargs)
         launch = self.launches[shape]
-        if self._schedule_once():
+        if self.enter_pass():
+            self._schedule()
             launch = launch._replace(may_start_early=False)
         if metadata.max_query_len > launch.max_rows:
             stock(*args, output=output, **kwargs)

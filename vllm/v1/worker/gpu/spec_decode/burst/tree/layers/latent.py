@@ -14,7 +14,6 @@ import torch
 
 from vllm.config import VllmConfig
 from vllm.config.burst.plan import with_vllm_k
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.drafters.layers import PLAIN_CACHE_DTYPES, cache_scales
 from vllm.model_executor.kernels.burst import card_of
 from vllm.model_executor.layers.attention.mla_attention import (
@@ -43,12 +42,11 @@ from vllm.v1.attention.backends.burst.split_kv import (
     SplitKVSchedule,
     schedule_splits,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
-from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
-from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, group_caches, move
-from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import Paths, may_have_trees
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.paged import PagedLayers
+from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import may_have_trees
 
 # Our kernel takes a prefill of up to this many rows, as FlashMLA's decode kernel does.
 # Reading latents takes about three times the arithmetic of a prefill's own attention.
@@ -128,7 +126,7 @@ def _with_trees(backend: type[AttentionBackend]) -> type[AttentionBackend]:
     return subclass_attention_backend("Tree", backend, TreeLatentBuilder)
 
 
-class TreeLatentAttention(TreeLayers):
+class TreeLatentAttention(PagedLayers):
     layers: Mapping[str, MLAAttention]
     handles = MLAAttention
 
@@ -137,8 +135,6 @@ class TreeLatentAttention(TreeLayers):
         device, num_reqs = self.buffers.device, self.buffers.max_num_reqs
         self.step = Step()
         self.splits: dict[Geometry, SplitKVSchedule] = {}
-        self.scheduled_for: object = None  # The forward context of the latest pass.
-        self.caches: list[tuple[int, Movable]] = []
         for layer in layers.values():
             shape = latent_geometry(
                 layer.num_heads, layer.kv_lora_rank, card_of(device)
@@ -179,10 +175,8 @@ class TreeLatentAttention(TreeLayers):
             )
         return None
 
-    def bind(self, config: KVCacheConfig, block_tables: BlockTables) -> None:
-        self.block_tables = block_tables
-        caches = {name: layer.kv_cache[:, None] for name, layer in self.layers.items()}
-        self.caches = group_caches(config, caches)
+    def cache_of(self, layer: Any) -> torch.Tensor:
+        return layer.kv_cache[:, None]
 
     def prepare(self, batch: InputBatch | None) -> None:
         if batch is None or may_have_trees(batch):
@@ -195,19 +189,10 @@ class TreeLatentAttention(TreeLayers):
         if self.step.needs_our_kernel:
             self.trees.slots.fill_(-1)
 
-    def commit(self, paths: Paths, num_rejected: torch.Tensor) -> None:
-        """An entry's rotary part was turned for its depth, so it need only move."""
-        starts, slots = self.buffers.query_start_loc, self.block_tables.slot_mappings
-        for group, caches in self.caches:
-            move(caches, starts, slots[group], paths)
-
-    def _schedule_once(self, latents: Latents) -> None:
-        """Split the keys in the first layer of a pass, so that a graph records it."""
-        if self.scheduled_for is not (context := get_forward_context()):
-            self.scheduled_for = context
-            starts, lengths = latents.query_starts, latents.seq_lens
-            for shape, splits in self.splits.items():
-                schedule_splits(starts, lengths, MAX_LATENT_ROWS, shape, splits.table)
+    def _schedule(self, latents: Latents) -> None:
+        starts, lengths = latents.query_starts, latents.seq_lens
+        for shape, splits in self.splits.items():
+            schedule_splits(starts, lengths, MAX_LATENT_ROWS, shape, splits.table)
 
     def _decode(
         self,
@@ -229,7 +214,8 @@ class TreeLatentAttention(TreeLayers):
         latents = Latents(
             kv_cache, decode.block_table, starts, decode.seq_lens, cache_scale
         )
-        self._schedule_once(latents)
+        if self.enter_pass():
+            self._schedule(latents)
         out = q[0].new_empty(q[0].shape, dtype=layer.act_dtype)
         queries, splits = Queries(*q, q_scale), self.splits[shape]
         latent_attention(queries, latents, self.trees, layer.scale, out, shape, splits)
