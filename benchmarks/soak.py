@@ -37,7 +37,7 @@ FLAGS = (
     '{"backend": "xgrammar", "disable_any_whitespace": true}',
 )
 HUNG_SECONDS = 300
-MOST_GROWTH, MOST_DRIFT = 0.03, 0.05
+MOST_GROWTH, MOST_FALL = 0.03, 0.05
 
 
 def metric(url, name):
@@ -112,12 +112,13 @@ async def soak(
             memory.append(resident_mib(pid))
         acceptance.append(await tokens_a_step(url, asker, rounds))
     preemptions = int(metric(url, "num_preemptions_total"))
-    drift = abs(acceptance[1] / acceptance[0] - 1)
+    # It may rise, since the budget goes on learning what a larger tree costs.
+    fall = 1 - acceptance[1] / acceptance[0]
     checks = {
         "Nothing was preempted.": preemptions > 0 or not preempts,
         "Cache blocks were not freed.": metric(url, "kv_cache_usage_perc") == 0,
         f"Memory grew: {memory} MiB.": memory[1] < memory[0] * (1 + most_growth),
-        f"Acceptance moved: {acceptance}.": drift < MOST_DRIFT,
+        f"Acceptance fell: {acceptance}.": fall < MOST_FALL,
     }
     figures = dict(acceptance=acceptance, memory=memory, preemptions=preemptions)
     return figures | {"failed": len(failures)}, [
