@@ -6,6 +6,7 @@ those classes, so that vLLM gives them the same defaults. They run on one GPU.
 
 import sys
 from bisect import bisect_left
+from collections import defaultdict
 from functools import partial
 from unittest.mock import patch
 
@@ -29,6 +30,9 @@ FP8, FP8_MAX, BLOCK = torch.float8_e4m3fn, 448, 128
 # that fp32 loses what they add. They are not zero, since no checkpoint's scale is.
 WRITERS = "out_proj.weight", "o_proj.weight", "down_proj.weight", "w2_weight"
 SILENT = 2.0**-40
+# Silent layers take turns with this many sets of weights. Many times the L2 cache is
+# read between two turns, so each layer still reads all of its bytes from memory.
+WEIGHT_SETS = 4
 
 
 def layout_of(config):
@@ -69,7 +73,18 @@ class InsertedLayer(nn.Module):
         return self.self_attn(positions, hidden_states), residual
 
 
-def build_layer(stock_layer, vllm_config, layer_type, prefix):
+def share_silent_weights(layer, has_real_mlp, sets):
+    """`sets` has the earlier layers' weights, by name, from the oldest."""
+    mlp = () if has_real_mlp else ("mlp.gate_up_proj", "mlp.down_proj")
+    for name, weight in layer.named_parameters():
+        is_silent = name.startswith(("linear_attn", "mlp.experts", *mlp))
+        if is_silent and name.endswith("weight") and weight.dim() > 1:
+            if len(sets[name]) == WEIGHT_SETS:
+                weight.data = sets[name].pop(0)
+            sets[name].append(weight.data)
+
+
+def build_layer(stock_layer, sets, vllm_config, layer_type, prefix):
     config, index = vllm_config.model_config.hf_text_config, extract_layer_index(prefix)
     layout = layout_of(config)
     if index in layout.inserted:
@@ -78,8 +93,11 @@ def build_layer(stock_layer, vllm_config, layer_type, prefix):
         # The small model's MLP is this layer's shared expert.
         size = config.widening["small"]["intermediate_size"]
         with patch.object(config, "shared_expert_intermediate_size", size):
-            return stock_layer(vllm_config, layer_type, prefix)
-    return stock_layer(vllm_config, layer_type, prefix)
+            layer = stock_layer(vllm_config, layer_type, prefix)
+    else:
+        layer = stock_layer(vllm_config, layer_type, prefix)
+    share_silent_weights(layer, index in layout.mlps, sets)
+    return layer
 
 
 def store(layer, x):
@@ -166,7 +184,7 @@ class SmallModel:
 
 class Widened:
     def __init__(self, *, vllm_config, prefix=""):
-        layer = partial(build_layer, STOCK.Qwen3_5DecoderLayer)
+        layer = partial(build_layer, STOCK.Qwen3_5DecoderLayer, defaultdict(list))
         with patch.multiple(
             STOCK, Qwen3_5DecoderLayer=layer, Qwen3NextAttention=llama_attention
         ):
