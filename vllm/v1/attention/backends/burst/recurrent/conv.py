@@ -3,6 +3,7 @@
 import torch
 
 from vllm.model_executor.kernels.burst import by_device
+from vllm.model_executor.kernels.burst.overlap import can_overlap, start_next
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.recurrent import (
     TAPS,
@@ -39,7 +40,9 @@ def _tree_conv_kernel(
     NODES: tl.constexpr,
     REQUESTS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    start_next(OVERLAP)
     row, each = tl.program_id(0), tl.arange(0, REQUESTS)
     ends = tl.load(requests.query_starts + 1 + each, each < num_reqs, 1 << 30)
     request = tl.sum((ends <= row).to(tl.int32))
@@ -104,6 +107,7 @@ def tree_conv_triton(
         NODES=trees.parents.shape[1],
         REQUESTS=triton.next_power_of_2(len(trees.slots)),
         COLUMNS=COLUMNS,
+        OVERLAP=can_overlap(x.device),
     )
 
 

@@ -16,6 +16,11 @@ from typing import NamedTuple
 import torch
 
 from vllm.model_executor.kernels.burst import by_device, card_of
+from vllm.model_executor.kernels.burst.overlap import (
+    await_inputs,
+    overlap_options,
+    start_next,
+)
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.recurrent import (
     TAPS,
@@ -93,8 +98,11 @@ def _prefill_conv_kernel(
     REQUESTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One program has all rows of its channels, so it may overwrite their window."""
+    await_inputs(OVERLAP)
+    start_next(OVERLAP)
     ranks = _rank_requests(requests, num_reqs, REQUESTS)
     tiles: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
     for item in range(tl.program_id(0), tl.max(ranks) * tiles, tl.num_programs(0)):
@@ -171,8 +179,10 @@ def _prefill_scan_kernel(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     ranks = _rank_requests(requests, num_reqs, REQUESTS)
+    await_inputs(OVERLAP)
     node, key = tl.arange(0, ROWS), tl.arange(0, KEYS)
     tiles: tl.constexpr = (VALUE_SIZE + VALUES - 1) // VALUES
     num_items = tl.max(ranks) * HEADS * tiles
@@ -260,6 +270,7 @@ def prefill_triton(
     common = states.table, states.table.stride(0), requests, len(requests.seq_lens)
     sizes = dict(CHANNELS=heads.channels, BLOCK_SIZE=states.block_size)
     sizes["REQUESTS"] = triton.next_power_of_2(len(prefills.checkpoints))
+    sizes |= overlap_options(x.device)
     num_sms = card_of(x.device).num_sms
     _prefill_conv_kernel[(4 * num_sms,)](
         x,

@@ -10,11 +10,16 @@ With M = (D Q K^T) (I + A)^-1 rate, that is O = (exp(G) Q - M exp(G) K) S^T + M 
 the state meets one matrix product. Mamba2 has no A, and no term in K S^T.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from vllm.model_executor.kernels.burst import by_device, card_of
+from vllm.model_executor.kernels.burst.overlap import (
+    await_inputs,
+    overlap_options,
+    start_next,
+)
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.recurrent import (
     Heads,
@@ -43,15 +48,60 @@ class Gates(NamedTuple):
     rate_scale: float = 1.0
 
 
-class Tiling(NamedTuple):
-    values: int  # of the state in each pass
+class Tile(NamedTuple):
+    rows: Any
+    values: Any  # of the state in each pass
+    num_stages: Any
+
+
+class Launch(NamedTuple):
+    min_rows: int
+    small: Tile
+    large: Tile  # for the requests that do not fit the small one
     num_warps: int
-    num_stages: int
     programs_per_sm: int
+    max_registers: int | None = None
 
 
-# By the most rows of a request in a launch. They come from timings on an H100.
-TILINGS = {16: Tiling(32, 4, 3, 4), 32: Tiling(128, 4, 1, 2), 64: Tiling(32, 4, 2, 2)}
+# These come from timings on an H100.
+TILE_16, TILE_32, TILE_64 = Tile(16, 32, 3), Tile(32, 128, 1), Tile(64, 32, 2)
+FEW_ROWS = Launch(1, TILE_16, TILE_16, 4, 4)
+ONE_TREE = Launch(1, TILE_32, TILE_32, 4, 2)
+MANY_ROWS = Launch(17, TILE_32, TILE_64, 4, 2)
+
+
+class _Step(NamedTuple):
+    record: Record
+    gates: Gates
+    matrices: torch.Tensor
+    table: torch.Tensor
+    requests: Requests
+    trees: Trees
+    out: torch.Tensor  # [rows, heads, value size]
+
+
+class _Strides(NamedTuple):
+    steps: int
+    extra: int
+    block: int
+    table: int
+
+
+class _Sizes(NamedTuple):
+    HEADS: tl.constexpr
+    KEY_HEADS: tl.constexpr
+    KEY_SIZE: tl.constexpr
+    VALUE_SIZE: tl.constexpr
+    IS_DELTA_NET: tl.constexpr
+    Q_START: tl.constexpr
+    K_START: tl.constexpr
+    V_START: tl.constexpr
+    CHANNELS: tl.constexpr
+    BLOCK_SIZE: tl.constexpr
+    NODES: tl.constexpr
+    REQUESTS: tl.constexpr
+    KEYS: tl.constexpr
+    PRECISION: tl.constexpr
 
 
 @triton.jit
@@ -101,118 +151,124 @@ def invert(
     return inverse
 
 
+@triton.jit
+def _scan_head(
+    request: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    step: _Step,
+    strides: _Strides,
+    S: _Sizes,
+    ROWS: tl.constexpr,
+    VALUES: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    record, gates, requests, trees = step.record, step.gates, step.requests, step.trees
+    node, key = tl.arange(0, ROWS), tl.arange(0, S.KEYS)
+    real = node < count
+    length, row = tl.load(requests.seq_lens + request), start + node
+    block = block_at(step.table + request * strides.table, length, S.BLOCK_SIZE)
+    slot = tl.load(trees.slots + request)
+    in_tree = real & (slot >= 0)
+    depths = tl.load(trees.depths + slot * S.NODES + node, in_tree, 0)
+    depths = tl.where(real & (slot < 0), node, depths)
+    bits = tl.load(trees.ancestors + slot * S.NODES + node, in_tree, -1)
+    sees = (bits[:, None] >> node[None, :].to(tl.int64)) & 1 != 0
+    sees &= real[:, None] & (node[None, :] <= node[:, None])
+
+    log_decay, rate = load_gates(
+        gates, strides.steps, strides.extra, row, head, real, S.IS_DELTA_NET
+    )
+    total = tl.sum(tl.where(sees, log_decay[None, :], 0.0), 1)
+    between = tl.exp(tl.where(sees, total[:, None] - total[None, :], -1e30))
+    from_state = tl.exp(total)
+
+    mixed = record.mixed + row[:, None] * S.CHANNELS
+    keys = mixed + head // (S.HEADS // S.KEY_HEADS) * S.KEY_SIZE + key[None, :]
+    is_key = key[None, :] < S.KEY_SIZE
+    q = tl.load(keys + S.Q_START, real[:, None] & is_key, 0.0)
+    k = tl.load(keys + S.K_START, real[:, None] & is_key, 0.0)
+    mix = between * tl.dot(q, k.T, input_precision=S.PRECISION)
+    is_self = node[:, None] == node[None, :]
+    if S.IS_DELTA_NET:
+        links = tl.dot(k, k.T, input_precision=S.PRECISION)
+        k_scale = tl.rsqrt(tl.sum(tl.where(is_self, links, 0.0), 1) + EPSILON)
+        links *= between * (rate * k_scale)[:, None] * k_scale[None, :]
+        inverse = invert(links, depths, ROWS, S.PRECISION)
+        q = q.to(tl.float32)
+        q_scale = tl.rsqrt((tl.sum(q * q, 1) + EPSILON) * S.KEY_SIZE)
+        mix *= q_scale[:, None] * k_scale[None, :]
+        mix = tl.dot(mix, inverse, input_precision=S.PRECISION) * rate[None, :]
+        reads = tl.dot(
+            mix * -(from_state * k_scale)[None, :],
+            k.to(tl.float32),
+            q * (from_state * q_scale)[:, None],
+            input_precision=S.PRECISION,
+        )
+    else:
+        k_scale = tl.full([ROWS], 1.0, tl.float32)
+        skip = tl.load(gates.extra + head).to(tl.float32)
+        mix = mix * rate[None, :] + tl.where(is_self, skip, 0.0)
+        reads = q.to(tl.float32) * from_state[:, None]
+    kept = record.gates + (row * S.HEADS + head) * 3
+    tl.store(kept, tl.exp(log_decay), real)
+    tl.store(kept + 1, rate, real)
+    tl.store(kept + 2, k_scale, real)
+
+    matrix = step.matrices + block * strides.block + head * S.VALUE_SIZE * S.KEY_SIZE
+    for first in tl.range(0, S.VALUE_SIZE, VALUES, num_stages=STAGES):
+        value = first + tl.arange(0, VALUES)
+        exists = value < S.VALUE_SIZE
+        places = matrix + value[:, None] * S.KEY_SIZE + key[None, :]
+        state = tl.load(places, exists[:, None] & is_key & (length > count), 0.0)
+        column = head * S.VALUE_SIZE + value[None, :]
+        wanted = real[:, None] & exists[None, :]
+        v = tl.load(mixed + S.V_START + column, wanted, 0.0).to(tl.float32)
+        out = tl.dot(mix, v, input_precision=S.PRECISION)
+        out = tl.dot(reads, state.to(tl.float32).T, out, input_precision=S.PRECISION)
+        tl.store(step.out + row[:, None] * S.HEADS * S.VALUE_SIZE + column, out, wanted)
+
+
 @triton.jit(do_not_specialize=["num_reqs", "max_rows"])
 def _tree_scan_kernel(
-    record: Record,
-    max_rows: tl.tensor,
-    gates: Gates,
-    steps_stride: tl.tensor,
-    extra_stride: tl.tensor,
-    matrices_ptr: tl.tensor,
-    block_stride: tl.tensor,
-    table_ptr: tl.tensor,
-    table_stride: tl.tensor,
-    requests: Requests,
+    step: _Step,
+    strides: _Strides,
     num_reqs: tl.tensor,
-    trees: Trees,
-    out_ptr: tl.tensor,  # out [rows, HEADS, VALUE_SIZE]
-    HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    KEY_SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    IS_DELTA_NET: tl.constexpr,
-    Q_START: tl.constexpr,
-    K_START: tl.constexpr,
-    V_START: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    NODES: tl.constexpr,
-    REQUESTS: tl.constexpr,
+    max_rows: tl.tensor,
+    S: _Sizes,
     MIN_ROWS: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SMALL: Tile,
+    LARGE: Tile,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """The programs share the heads of the requests that have MIN_ROWS to ROWS rows."""
-    each, node, key = tl.arange(0, REQUESTS), tl.arange(0, ROWS), tl.arange(0, KEYS)
-    ends = tl.load(requests.query_starts + 1 + each, each < num_reqs, 0)
-    counts = ends - tl.load(requests.query_starts + each, each < num_reqs, 0)
-    fits = (counts >= MIN_ROWS) & (counts <= min(ROWS, NODES)) & (ends <= max_rows)
-    ranks = tl.cumsum(fits.to(tl.int32))
-    for item in range(tl.program_id(0), tl.max(ranks) * HEADS, tl.num_programs(0)):
-        request, head = tl.sum((ranks <= item // HEADS).to(tl.int32)), item % HEADS
-        start = tl.load(requests.query_starts + request)
-        count = tl.load(requests.query_starts + request + 1) - start
-        real = node < count
-        length, row = tl.load(requests.seq_lens + request), start + node
-        block = block_at(table_ptr + request * table_stride, length, BLOCK_SIZE)
-        slot = tl.load(trees.slots + request)
-        in_tree = real & (slot >= 0)
-        depths = tl.load(trees.depths + slot * NODES + node, in_tree, 0)
-        depths = tl.where(real & (slot < 0), node, depths)
-        bits = tl.load(trees.ancestors + slot * NODES + node, in_tree, -1)
-        sees = (bits[:, None] >> node[None, :].to(tl.int64)) & 1 != 0
-        sees &= real[:, None] & (node[None, :] <= node[:, None])
-
-        log_decay, rate = load_gates(
-            gates, steps_stride, extra_stride, row, head, real, IS_DELTA_NET
-        )
-        total = tl.sum(tl.where(sees, log_decay[None, :], 0.0), 1)
-        between = tl.exp(tl.where(sees, total[:, None] - total[None, :], -1e30))
-        from_state = tl.exp(total)
-
-        mixed = record.mixed + row[:, None] * CHANNELS
-        keys = mixed + head // (HEADS // KEY_HEADS) * KEY_SIZE + key[None, :]
-        is_key = key[None, :] < KEY_SIZE
-        q = tl.load(keys + Q_START, real[:, None] & is_key, 0.0)
-        k = tl.load(keys + K_START, real[:, None] & is_key, 0.0)
-        mix = between * tl.dot(q, k.T, input_precision=PRECISION)
-        is_self = node[:, None] == node[None, :]
-        if IS_DELTA_NET:
-            links = tl.dot(k, k.T, input_precision=PRECISION)
-            k_scale = tl.rsqrt(tl.sum(tl.where(is_self, links, 0.0), 1) + EPSILON)
-            links *= between * (rate * k_scale)[:, None] * k_scale[None, :]
-            inverse = invert(links, depths, ROWS, PRECISION)
-            q = q.to(tl.float32)
-            q_scale = tl.rsqrt((tl.sum(q * q, 1) + EPSILON) * KEY_SIZE)
-            mix *= q_scale[:, None] * k_scale[None, :]
-            mix = tl.dot(mix, inverse, input_precision=PRECISION) * rate[None, :]
-            reads = tl.dot(
-                mix * -(from_state * k_scale)[None, :],
-                k.to(tl.float32),
-                q * (from_state * q_scale)[:, None],
-                input_precision=PRECISION,
-            )
+    """The programs share the heads of the requests with MIN_ROWS to LARGE's rows."""
+    each, starts = tl.arange(0, S.REQUESTS), step.requests.query_starts
+    ends = tl.load(starts + 1 + each, each < num_reqs, 0)
+    counts = ends - tl.load(starts + each, each < num_reqs, 0)
+    fits = (counts >= MIN_ROWS) & (counts <= min(LARGE.rows, S.NODES))
+    ranks = tl.cumsum((fits & (ends <= max_rows)).to(tl.int32))
+    # A second launch has other requests, so it runs beside the first, which has waited
+    # for the convolution. It waits at its end, so that what follows it follows both.
+    await_inputs(OVERLAP and MIN_ROWS == 1)
+    start_next(OVERLAP)
+    for item in range(tl.program_id(0), tl.max(ranks) * S.HEADS, tl.num_programs(0)):
+        rank = item // S.HEADS
+        request, head = tl.sum((ranks <= rank).to(tl.int32)), item - rank * S.HEADS
+        start = tl.load(starts + request)
+        count = tl.load(starts + request + 1) - start
+        if SMALL.rows < LARGE.rows and count <= SMALL.rows:
+            _scan_head(request, head, start, count, step, strides, S, *SMALL)
         else:
-            k_scale = tl.full([ROWS], 1.0, tl.float32)
-            skip = tl.load(gates.extra + head).to(tl.float32)
-            mix = mix * rate[None, :] + tl.where(is_self, skip, 0.0)
-            reads = q.to(tl.float32) * from_state[:, None]
-        kept = record.gates + (row * HEADS + head) * 3
-        tl.store(kept, tl.exp(log_decay), real)
-        tl.store(kept + 1, rate, real)
-        tl.store(kept + 2, k_scale, real)
-
-        matrix = matrices_ptr + block * block_stride + head * VALUE_SIZE * KEY_SIZE
-        for first in range(0, VALUE_SIZE, VALUES):
-            value = first + tl.arange(0, VALUES)
-            exists = value < VALUE_SIZE
-            places = matrix + value[:, None] * KEY_SIZE + key[None, :]
-            state = tl.load(places, exists[:, None] & is_key & (length > count), 0.0)
-            column = head * VALUE_SIZE + value[None, :]
-            wanted = real[:, None] & exists[None, :]
-            v = tl.load(mixed + V_START + column, wanted, 0.0).to(tl.float32)
-            out = tl.dot(mix, v, input_precision=PRECISION)
-            out = tl.dot(reads, state.to(tl.float32).T, out, input_precision=PRECISION)
-            tl.store(out_ptr + row[:, None] * HEADS * VALUE_SIZE + column, out, wanted)
+            _scan_head(request, head, start, count, step, strides, S, *LARGE)
+    await_inputs(OVERLAP and MIN_ROWS > 1)
 
 
-def _launches(max_count: int) -> list[tuple[int, int]]:
+def _launches(max_count: int) -> list[Launch]:
     """In a large step most requests have few rows, and the largest tile would waste."""
-    if max_count <= 32:
-        return [(1, 16 if max_count <= 16 else 32)]
-    return [(1, 16), (17, 64)]
+    if max_count > 32:
+        return [FEW_ROWS, MANY_ROWS]
+    return [FEW_ROWS if max_count <= 16 else ONE_TREE]
 
 
 def tree_scan_triton(
@@ -226,38 +282,33 @@ def tree_scan_triton(
 ) -> None:
     assert out.is_contiguous() and gates.steps.stride(1) == gates.extra.stride(-1) == 1
     num_reqs, num_nodes = len(requests.seq_lens), trees.parents.shape[1]
-    for min_rows, rows in _launches(min(len(out), num_nodes)):
-        tiling = TILINGS[rows]
-        max_items = min(num_reqs, len(out) // min_rows) * heads.num_heads
-        grid = min(max_items, tiling.programs_per_sm * card_of(out.device).num_sms)
+    strided = gates.steps, gates.extra, states.matrices, states.table
+    sizes = (
+        *heads,
+        *heads.starts,
+        heads.channels,
+        states.block_size,
+        num_nodes,
+        triton.next_power_of_2(len(trees.slots)),
+        max(triton.next_power_of_2(heads.key_size), 16),
+        # TF32 is finer than a 16-bit output, and no state is made from it.
+        "ieee" if out.itemsize == 4 else "tf32",
+    )
+    for launch in _launches(min(len(out), num_nodes)):
+        max_items = min(num_reqs, len(out) // launch.min_rows) * heads.num_heads
+        grid = min(max_items, launch.programs_per_sm * card_of(out.device).num_sms)
         _tree_scan_kernel[(grid,)](
-            record,
-            len(record.mixed),
-            gates,
-            gates.steps.stride(0),
-            gates.extra.stride(0),
-            states.matrices,
-            states.matrices.stride(0),
-            states.table,
-            states.table.stride(0),
-            requests,
+            _Step(record, gates, states.matrices, states.table, requests, trees, out),
+            _Strides._make(x.stride(0) for x in strided),
             num_reqs,
-            trees,
-            out,
-            *heads,
-            *heads.starts,
-            CHANNELS=heads.channels,
-            BLOCK_SIZE=states.block_size,
-            NODES=num_nodes,
-            REQUESTS=triton.next_power_of_2(len(trees.slots)),
-            MIN_ROWS=min_rows,
-            ROWS=rows,
-            KEYS=max(triton.next_power_of_2(heads.key_size), 16),
-            VALUES=tiling.values,
-            # TF32 is finer than a 16-bit output, and no state is made from it.
-            PRECISION="ieee" if out.itemsize == 4 else "tf32",
-            num_warps=tiling.num_warps,
-            num_stages=tiling.num_stages,
+            len(record.mixed),
+            _Sizes._make(map(tl.constexpr, sizes)),
+            launch.min_rows,
+            Tile._make(map(tl.constexpr, launch.small)),
+            Tile._make(map(tl.constexpr, launch.large)),
+            num_warps=launch.num_warps,
+            maxnreg=launch.max_registers,
+            **overlap_options(out.device),
         )
 
 
