@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from math import nan
 from statistics import mean
 
 from matplotlib.figure import Figure
@@ -21,8 +22,8 @@ def main():
     for panel, kind in zip(panels, ("greedy", "sampled"), strict=True):
         loads = [load for load in LOADS if f"concurrency {load}, {kind}" in rows]
         own = [rows[f"concurrency {load}, {kind}"] for load in loads]
-        for side in own[0]["runs"]:
-            ratios = [mean(row["runs"][side]) / row["baseline"] for row in own]
+        for side in dict.fromkeys(side for row in own for side in row["runs"]):
+            ratios = [mean(r["runs"].get(side, [nan])) / r["baseline"] for r in own]
             panel.plot(list(map(str, loads)), ratios, ".-", label=side)
         panel.set_title(f"{kind.capitalize()}, {saved['device']}")
         panel.set_xlabel("Requests at a time")

@@ -1,8 +1,8 @@
 """Output tokens a second of a widened pair, on real prompts, against best stock.
 
 serving_sides.py has the pairs, the sides and the cases. An engine of the dense pair
-needs up to 36 GiB, and as many as `--at-once` take turns on one GPU. One of the other
-pairs fills an 80 GB card.
+needs up to 36 GiB, and as many as `--at-once` take turns on one GPU. One of a hybrid
+pair needs up to 60 GiB.
 """
 
 import argparse
@@ -21,8 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.acceptance import read_prompts
 from benchmarks.engine_process import EngineProcess, runner_of
+from benchmarks.plain_steps import STEP_BATCHES, plain_steps_ms
 from benchmarks.report import Report
-from benchmarks.serving_hybrids import STEP_BATCHES, plain_step_ms, requests_that_fit
 from benchmarks.serving_sides import (
     LOADS,
     LONG_PROMPT,
@@ -42,15 +42,12 @@ MAX_TOKENS, MAX_SHORT_PROMPT = 192, 1024
 PLAIN_REQUESTS = 2
 # A side is run again only if it comes this near to the best of stock's sides.
 CONTENDER = 0.95
-# The sides of stock's that the room in our KV cache is compared with.
-ROOM_BASELINES = "FP8 draft", "replay, FP8 draft"
-# Two engines of this side fit on the card, and start fast.
-STEP_SIDE = Side(
+# The public shape needs only these graphs, and so starts fast.
+PUBLIC_SIDE = Side(
     None,
     {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [*STEP_BATCHES]},
-    options=dict(max_num_seqs=max(STEP_BATCHES), kv_cache_memory_bytes=12 << 30),
+    options=dict(max_num_seqs=max(STEP_BATCHES), kv_cache_memory_bytes=8 << 30),
 )
-STEP_ROUNDS = 3
 
 
 class Run(NamedTuple):
@@ -150,24 +147,6 @@ def start(pair, side, target, spec, is_public=False):
     )
 
 
-def compare_plain_steps(report, pair, target, prompts):
-    """Show how near a widened hybrid's cost is to the public model's."""
-    engines = [start(pair, STEP_SIDE, target, None, public) for public in (True, False)]
-    for count in STEP_BATCHES:
-        for engine in engines:  # Side by side, since each has kernels to compile.
-            engine.submit(plain_step_ms, prompts[:count])
-        for engine in engines:
-            engine.result()
-        rounds = [
-            [engine.call(plain_step_ms, prompts[:count]) for engine in engines]
-            for _ in range(STEP_ROUNDS)
-        ]
-        case = f"plain step of the public shape and of the widened one, batch {count}"
-        report.add(case, *map(median, zip(*rounds, strict=True)), "ms a step")
-    for engine in engines:
-        engine.close()
-
-
 def choose_prompts(gsm8k, spec_bench, tokenizer):
     def encoded(texts):
         chats = [[{"role": "user", "content": text}] for text in texts]
@@ -209,7 +188,7 @@ class Comparison:
     def __init__(self, pair, prompts, stop):
         self.pair, self.prompts, self.stop = pair, prompts, stop
         self.runs = defaultdict(lambda: defaultdict(list))  # By case, and then by side.
-        self.room = {}  # By side.
+        self.plain_steps = {}  # By batch size.
 
     def warm_up(self, engines):
         kinds = dict.fromkeys(case.sampling for case in self.pair.cases)
@@ -221,8 +200,6 @@ class Comparison:
             engine.result()
             if self.pair.sides[name].is_ours:
                 engine.call(check_defaults, self.pair.has_trees)
-            if self.pair.is_hybrid:
-                self.room[name] = engine.call(requests_that_fit)
 
     def speeds(self, case):
         runs = self.runs[case].items()
@@ -254,16 +231,14 @@ class Comparison:
                 run = engines[name].call(serve, prompts, asked, self.stop)
                 self.runs[case][name].append(run)
 
-    def report_room(self, report):
-        for name in filter(self.room.__contains__, ROOM_BASELINES):
-            report.add(
-                f"requests that fit in the same memory, at 2k tokens each: {name}",
-                self.room[name],
-                self.room["ours"],
-                "requests",
-                more_is_better=True,
-                cache_gib=self.pair.cache_gib,
-            )
+    def time_plain_steps(self, engine):
+        return engine.call(plain_steps_ms, self.prompts["mixed"])
+
+    def report_plain_steps(self, report, public):
+        """Show how near a widened hybrid's cost is to the public model's."""
+        for size, widened in self.plain_steps.items():
+            case = f"plain step of the public shape and the widened one, batch {size}"
+            report.add(case, public[size], widened, "ms a step")
 
     def report_agreement(self, report, source):
         case = self.pair.cases[0]
@@ -309,11 +284,7 @@ def parse_arguments():
     parser.add_argument("--at-once", type=positive, help="engines on the GPU")
     parser.add_argument("--cache-gib", type=positive, help="of each engine's KV cache")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument(
-        "--sides",
-        nargs="*",
-        help="run only these against ours. With none, only a hybrid's plain step runs",
-    )
+    parser.add_argument("--sides", nargs="+", help="run only these against ours")
     parser.add_argument(
         "--loads", nargs="+", type=int, choices=list(LOADS), help="requests at a time"
     )
@@ -321,10 +292,8 @@ def parse_arguments():
     pair = PAIRS[args.pair]
     if unknown := set(args.sides or ()) - set(pair.sides):
         parser.error(f"{sorted(unknown)} are not among the sides {list(pair.sides)}")
-    if args.sides == [] and not pair.is_hybrid:
-        parser.error("--sides needs a name with this pair")
-    if args.sides is not None:
-        names = args.sides and ["ours", *args.sides]
+    if args.sides:
+        names = "ours", *args.sides
         pair = pair._replace(sides={name: pair.sides[name] for name in names})
     return args, pair._replace(
         cases=[c for c in pair.cases if c.concurrency in (args.loads or LOADS)],
@@ -340,7 +309,7 @@ def main():
     prompts = choose_prompts(args.gsm8k, args.spec_bench, tokenizer)
     comparison = Comparison(pair, prompts, tokenizer.eos_token_id)
     host = cpuinfo.get_cpu_info()["brand_raw"]
-    is_partial = not pair.sides or args.loads is not None
+    is_partial = args.loads is not None
     report = Report(f"serving-{args.pair}", is_partial, module="serving", host=host)
     with tempfile.TemporaryDirectory() as scratch:
         target, spec = pair.make(source, args.keep or Path(scratch))
@@ -348,7 +317,8 @@ def main():
             sides = islice(pair.sides.items(), first, first + pair.at_once)
             engines = {name: start(pair, side, target, spec) for name, side in sides}
             comparison.warm_up(engines)
-            comparison.report_room(report)
+            if pair.is_hybrid and "plain" in engines:
+                comparison.plain_steps = comparison.time_plain_steps(engines["plain"])
             for case in pair.cases:
                 comparison.measure(case, engines, args.repeats)
                 comparison.report(report, case)
@@ -356,8 +326,10 @@ def main():
                 engine.close()
             if "ours" in engines:
                 share = comparison.report_agreement(report, source)
-        if pair.is_hybrid:
-            compare_plain_steps(report, pair, target, prompts["mixed"])
+        if comparison.plain_steps:
+            public = start(pair, PUBLIC_SIDE, target, None, is_public=True)
+            comparison.report_plain_steps(report, comparison.time_plain_steps(public))
+            public.close()
     assert share is None or share > pair.min_agreement, (
         "Rounding flips near-ties, but not this often."
     )

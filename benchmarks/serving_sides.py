@@ -96,12 +96,12 @@ HYBRID_SIDES = {
     "replay, FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, options=REPLAY),
     "replay, adaptive": Side(ADAPTIVE, LARGE_GRAPHS, options=REPLAY),
     "FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, loads=(1, 8)),
-    "plain, replay": Side(None, LARGE_GRAPHS, options=REPLAY, loads=(32, 64, 128)),
-    "plain": Side(None, LARGE_GRAPHS, loads=(32, 64, 128)),
+    "plain, replay": Side(None, LARGE_GRAPHS, options=REPLAY, loads=(64, 128)),
+    "plain": Side(None, LARGE_GRAPHS, loads=(64, 128)),
 }
 # By the requests at a time: how many must finish.
 LOADS = {1: 12, 8: 48, 32: 128, 64: 192, 128: 320}
-HYBRID_LOADS = {1: 12, 8: 40, 32: 96, 64: 128, 128: 192}
+HYBRID_LOADS = {1: 8, 8: 32, 32: 72, 64: 112, 128: 176}
 
 
 def load_cases(loads):
@@ -143,7 +143,7 @@ def make_hybrid(shapes, drafter, source, home):
     return home / "target", spec | {"model": str(home / "draft")}
 
 
-def hybrid_pair(shapes, drafter, **options):
+def hybrid_pair(shapes, drafter, cache_gib, **options):
     """States fill most of a card under load, so one engine has it at a time."""
     return Pair(
         partial(make_hybrid, shapes, drafter),
@@ -153,7 +153,7 @@ def hybrid_pair(shapes, drafter, **options):
         # FlashInfer's prefill for the gated delta net compiles for minutes.
         {"additional_config": {"gdn_prefill_backend": "triton"}, **options},
         at_once=1,
-        cache_gib=32,  # With this, an engine fills an 80 GB card.
+        cache_gib=cache_gib,
         min_agreement=0.8,
         is_hybrid=True,
     )
@@ -163,6 +163,8 @@ PAIRS = {
     "dense": Pair(make_dense, SIDES, CASES),
     "chains": Pair(make_dense, CHAIN_SIDES, load_cases(LOADS), has_trees=False),
     "no-draft": Pair(make_dense, NO_DRAFT_SIDES, [*load_cases(LOADS), EDITING_CASE]),
-    "hybrid": hybrid_pair(widened_hybrid.QWEN3_8_27B, "dflash2"),
-    "moe": hybrid_pair(widened_hybrid.QWEN3_6_35B_A3B, "dflash", kv_cache_dtype="fp8"),
+    "hybrid": hybrid_pair(widened_hybrid.QWEN3_8_27B, "dflash2", cache_gib=32),
+    "moe": hybrid_pair(
+        widened_hybrid.QWEN3_6_35B_A3B, "dflash", cache_gib=24, kv_cache_dtype="fp8"
+    ),
 }

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import serving, widened_hybrid
-from benchmarks.serving_hybrids import plain_step_ms, requests_that_fit
+from benchmarks.plain_steps import plain_step_ms
 from benchmarks.widened_hybrid import QWEN3_6_35B_A3B, QWEN3_8_27B
 from tests.support import hopper, relative_error, tiny
 from tests.support.drafts import check
@@ -151,7 +151,6 @@ def test_the_hybrid_pair_writes_and_drafts_as_the_small_one(small, tmp_path):
         cache = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config
         # No group of the target's is padded.
         assert {len(group.layer_names) for group in cache.kv_cache_groups} == {2}
-        assert requests_that_fit(llm, 256) > requests_that_fit(llm, 2048) > 0
     assert prompts[0] + replies(outputs)[0] == oracle.continued(prompts[0], 6)
 
 

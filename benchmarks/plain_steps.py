@@ -1,23 +1,11 @@
-"""What the serving benchmark asks of an engine only if its target is a hybrid."""
+"""Times a plain step, by which a widened hybrid is compared with its public shape."""
 
 import time
 from statistics import median
-from unittest.mock import patch
 
 from vllm import SamplingParams
-from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
-REQUEST_TOKENS = 2048
-STEP_BATCHES, STEP_PROMPT_TOKENS, STEPS = (1, 32), 256, 100
-
-
-def requests_that_fit(llm, tokens=REQUEST_TOKENS):
-    """Count them as vLLM does for its log, where a request has the longest length."""
-    core = llm.llm_engine.engine_core.engine_core
-    with patch.object(core.vllm_config.model_config, "max_model_len", tokens):
-        return get_max_concurrency_for_kv_cache_config(
-            core.vllm_config, core.scheduler.kv_cache_config
-        )
+STEP_BATCHES, STEP_PROMPT_TOKENS, STEPS = (1, 32), 256, 60
 
 
 def plain_step_ms(llm, prompts, steps=STEPS):
@@ -33,3 +21,7 @@ def plain_step_ms(llm, prompts, steps=STEPS):
         if len(lengths) == len(prompts) and min(lengths) > 1:
             times.append(time.perf_counter() - began)
     return 1e3 * median(times)
+
+
+def plain_steps_ms(llm, prompts):
+    return {size: plain_step_ms(llm, prompts[:size]) for size in STEP_BATCHES}
