@@ -8,12 +8,10 @@ pair needs up to 60 GiB.
 import argparse
 import random
 import tempfile
-import time
 from collections import defaultdict
 from itertools import chain, islice
 from pathlib import Path
-from statistics import mean, median
-from typing import NamedTuple
+from statistics import mean
 
 import cpuinfo
 import torch
@@ -23,21 +21,20 @@ from benchmarks.acceptance import read_prompts
 from benchmarks.engine_process import EngineProcess, runner_of
 from benchmarks.plain_steps import STEP_BATCHES, plain_steps_ms
 from benchmarks.report import Report
+from benchmarks.serving_load import serve_without_stalls, warm_up
 from benchmarks.serving_sides import (
     LOADS,
     LONG_PROMPT,
     MAX_MODEL_LEN,
     PAIRS,
-    SAMPLING,
     Case,
     Side,
 )
 from benchmarks.trees import editing_prompts
-from vllm import SamplingParams
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.drafters.shipped import fetch_target
 
-MAX_TOKENS, MAX_SHORT_PROMPT = 192, 1024
+MAX_SHORT_PROMPT = 1024
 # At one request plain decoding is slow, and as fast on any text, so it does less.
 PLAIN_REQUESTS = 2
 # A side is run again only if it comes this near to the best of stock's sides.
@@ -48,61 +45,6 @@ PUBLIC_SIDE = Side(
     {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [*STEP_BATCHES]},
     options=dict(max_num_seqs=max(STEP_BATCHES), kv_cache_memory_bytes=8 << 30),
 )
-
-
-class Run(NamedTuple):
-    tokens_a_second: float
-    first_token_ms: float
-    acceptance_length: float
-    replies: dict[int, list[int]]
-
-
-def serve(llm, prompts, case, stop):
-    """Keep requests open until enough have finished, and drop the rest."""
-    engine, waiting, steps = llm.llm_engine, enumerate(prompts), 0
-    opened, waits, texts, finished = {}, {}, {}, {}
-    # After a long prompt the small model ends its reply at random.
-    ending = (
-        {"ignore_eos": True} if case.prompts == "long" else {"stop_token_ids": [stop]}
-    )
-    began = time.perf_counter()
-    while len(finished) < case.num_requests:
-        for index, prompt in islice(waiting, case.concurrency - len(opened)):
-            params = SamplingParams(
-                max_tokens=MAX_TOKENS, seed=index, **ending, **SAMPLING[case.sampling]
-            )
-            opened[index] = time.perf_counter()
-            engine.add_request(str(index), {"prompt_token_ids": prompt}, params)
-        assert opened, "There are too few prompts."
-        for output in engine.step():
-            index, steps = int(output.request_id), steps + 1
-            waits.setdefault(index, time.perf_counter() - opened[index])
-            texts[index] = output.outputs[0].token_ids
-            if output.finished:
-                finished[index] = list(texts[index])
-                del opened[index]
-    seconds = time.perf_counter() - began
-    engine.abort_request([str(index) for index in opened])
-    while engine.has_unfinished_requests():
-        engine.step()
-    torch.accelerator.synchronize()
-    if case.prompts == "long":  # The prefill is the same work on every side.
-        seconds -= sum(waits.values())
-    tokens = sum(map(len, texts.values()))
-    # The first requests all arrive at once, and wait for each other.
-    later = [wait for index, wait in waits.items() if index >= case.concurrency]
-    return Run(
-        tokens / seconds,
-        1e3 * median(later or waits.values()),
-        (tokens - len(texts)) / (steps - len(texts)),
-        finished,
-    )
-
-
-def warm_up(llm, prompts, cases, stop):
-    """A kernel that compiled during a row would halve it."""
-    for case in cases:
-        serve(llm, prompts, case, stop)
 
 
 def check_defaults(llm, has_trees):
@@ -192,10 +134,14 @@ class Comparison:
 
     def warm_up(self, engines):
         kinds = dict.fromkeys(case.sampling for case in self.pair.cases)
-        cases = [Case(n, kind, n, "warm-up") for kind in kinds for n in (1, 24)]
-        cases.append(Case(128, "sampled", 32, "warm-up"))
+        cases = [
+            Case(n, kind, 1 + n // 4, "warm-up") for kind in kinds for n in (1, 24)
+        ]
+        # Each row opens with a prefill of its own size, for which DeepGEMM compiles.
+        loads = dict.fromkeys(case.concurrency for case in self.pair.cases)
+        cases += [Case(n, "sampled", 1 + n // 8) for n in loads if n > 1]
         for engine in engines.values():
-            engine.submit(warm_up, self.prompts["warm-up"], cases, self.stop)
+            engine.submit(warm_up, self.prompts, cases, self.stop)
         for name, engine in engines.items():
             engine.result()
             if self.pair.sides[name].is_ours:
@@ -228,7 +174,9 @@ class Comparison:
                 if self.pair.sides[name].spec is None and case.concurrency == 1:
                     asked = case._replace(num_requests=PLAIN_REQUESTS)
                 prompts = self.prompts[case.prompts]
-                run = engines[name].call(serve, prompts, asked, self.stop)
+                run = engines[name].call(
+                    serve_without_stalls, prompts, asked, self.stop
+                )
                 self.runs[case][name].append(run)
 
     def time_plain_steps(self, engine):
