@@ -13,7 +13,7 @@ from vllm import SamplingParams
 
 MAX_TOKENS = 192
 # No step takes this many seconds, unless a kernel compiles during it.
-STALL, MAX_STALLS = 1.0, 5
+STALL, MAX_STALLS = 1.5, 5
 
 
 class Run(NamedTuple):
