@@ -38,14 +38,16 @@ def count_strays(llm, oracle):
     [
         (hybrids.qwen3_5, dict(compilation_config={})),
         (hybrids.qwen3_5_moe, dict(kv_cache_dtype="fp8")),
+        (hybrids.qwen3_5, dict(quantization="modelopt_fp4")),
         (hybrids.nemotron_h, {}),
     ],
-    ids=["delta net, compiled", "experts and an FP8 cache", "Mamba2"],
+    ids=["delta net, compiled", "experts and an FP8 cache", "NVFP4", "Mamba2"],
 )
 def test_long_replies_do_not_drift(make, flags, tmp_path):
     target = hybrids.save(make, tmp_path / "target", hybrids.DELTA_NET)
     draft = tiny.save_draft(tmp_path / "draft", **hybrids.LONG)
-    oracle = Oracle(target)
+    quantized = "quantization" in flags and hybrids.in_nvfp4(target)
+    target, oracle = quantized or target, Oracle(target)
     with engine(target, None, NO_DRAFT, **OPTIONS | flags) as llm:
         plain = count_strays(llm, oracle)
     with engine(target, dflash(draft), **OPTIONS | flags) as llm:

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.support import tiny
 from tests.support.families import EXPERTS, QWEN, SHAPE
+from tests.support.quantized import nvfp4, quantize
 
 LONG = tiny.WIDE | dict(max_position_embeddings=4096)
 # The shapes that vLLM's own kernels take on a GPU.
@@ -65,6 +66,11 @@ def save(make, folder, shape=SMALL_DELTA_NET):
     folder = tiny.save(make(shape), folder)
     tiny.rewrite(folder, lambda tensors: tiny.four_likely(slow_decay(tensors)))
     return folder
+
+
+def in_nvfp4(folder):
+    """A delta net's inputs stay in 16 bits. `folder` keeps the rounded values."""
+    return quantize(folder, nvfp4, ["in_proj", "conv1d", "visual"])
 
 
 def add_processor(folder):
