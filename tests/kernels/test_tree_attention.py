@@ -125,6 +125,19 @@ def test_long_rows_wide_tiles_and_split_contexts(window, most_spans):
     assert relative_error(ours, expected) < 1e-5
 
 
+@pytest.mark.parametrize("lag_tile", [64, 128])
+def test_late_keys_that_outweigh_the_first_beyond_fp32s_range(lag_tile):
+    """The first tile's highest score is then no use as the softmax's reference."""
+    query, paged, trees = attention_inputs(16, torch.float32, torch.float32)
+    paged.cache[paged.table[:, 5:].long(), :, :, :16] *= 200
+    launch = scheduled(query, paged, None, query.dtype, 70, lag_tile=lag_tile)
+    expected, ours = (
+        attend(run, query, paged, trees, softmax_of(False, True), query.dtype, launch)
+        for run in (tree_attention_reference, tree_attention_triton)
+    )
+    assert relative_error(ours, expected) < 1e-4
+
+
 @given(
     st.lists(st.tuples(st.integers(0, 80), st.integers(0, 10**6)), min_size=1),
     st.sampled_from([None, 4096]),
