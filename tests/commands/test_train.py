@@ -28,6 +28,7 @@ from vllm.entrypoints.burst.main import main
 from vllm.entrypoints.burst.train import own_prompts, pipeline, sizing
 from vllm.entrypoints.burst.train.features import WORKER_EXTENSION, FeatureSource, Taps
 from vllm.entrypoints.burst.train.progress import Progress
+from vllm.entrypoints.burst.train.replicas import Replicas
 from vllm.entrypoints.burst.train.reply_log import Reply
 from vllm.entrypoints.burst.train.trainer import Trainer
 
@@ -159,6 +160,25 @@ def test_tuning_survives_an_interruption(train, draft, data, tmp_path, monkeypat
     assert not any(prompt.encode() in content for content in files_in(out).values())
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_both_of_the_targets_ranks_train(train, draft, data, tmp_path, monkeypatch):
+    def finish_step(replicas, learner, real=Replicas.finish_step):
+        others.append(real(replicas, learner))
+        return others[-1]
+
+    others = []
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    monkeypatch.setattr(Replicas, "finish_step", finish_step)
+    monkeypatch.setattr(pipeline, "_measure", lambda *_: Acceptance((1, 1)))
+    words = "--draft", draft, "--data", data, "--method=dspark", "--learning-rate=1e-2"
+    status, _ = train(*words, "--tensor-parallel-size=2", "--max-tokens=6")
+    record = json.loads((tmp_path / "out/training.json").read_text())
+    first, *_, last = record["curve"]
+    assert (status, record["num_gpus"]) == (0, 2)
+    assert last["loss"] < first["loss"] / 2
+    assert sum(others) == pytest.approx(last["num_anchors"] / 2, rel=0.2)
+
+
 def only_held_out(out, real=pipeline.Answerer._start):
     def start(*args):
         progress = Progress.load(out / "unfinished/latest.safetensors")
@@ -192,7 +212,7 @@ def test_a_new_dflash2_draft_serves_in_stock(train, target, data):
         assert accepted > 3 * counter(llm, "spec_decode_num_drafts")
 
 
-def test_a_new_eagle3_draft_from_the_targets_own_prompts(train, monkeypatch):
+def test_a_new_eagle3_draft_from_the_targets_own_prompts(train, tmp_path, monkeypatch):
     short = {
         name: own_prompts.Kind(kind.share, 4, kind.openings, kind.is_message)
         for name, kind in own_prompts.KINDS.items()
@@ -200,7 +220,12 @@ def test_a_new_eagle3_draft_from_the_targets_own_prompts(train, monkeypatch):
     monkeypatch.setattr(own_prompts, "KINDS", short)
     monkeypatch.setattr("vllm.entrypoints.burst.train.reply_log.MAX_LOG_BYTES", 2000)
     monkeypatch.setattr("vllm.entrypoints.burst.train.new_configs.EAGLE_VOCAB_SIZE", 64)
-    status, printed = train("--method=eagle3", "--temperature=0", "--json")
+    status, printed = train(
+        "--method=eagle3", "--temperature=0", "--spec-tokens=4", "--json"
+    )
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    [proposal] = config["speculators_config"]["proposal_methods"]
+    assert (config["draft_vocab_size"], proposal["speculative_tokens"]) == (64, 4)
     record = json.loads(printed.out)
     assert status == 0 and record["prompts"] == "the target's own"
     assert record["after"]["tokens_a_step"] > 3

@@ -65,6 +65,10 @@ def test_engines_that_give_no_features(refused):
     refused("--tensor-parallel-size", {"data_parallel_size": 2})
 
 
+def test_more_gpus_than_the_target_has_here(refused):
+    refused("--draft-gpus is 2, but the most is 1", draft_gpus=2)
+
+
 def test_nothing_is_overwritten(refused, draft, tmp_path):
     (tmp_path / "link").symlink_to(draft)
     refused("would write into --draft", out=tmp_path / "link")

@@ -46,6 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_above_zero,
         help="the peak rate (default: worked out from the draft)",
     )
+    add(
+        "--draft-gpus",
+        type=positive,
+        help="how many of the target's GPUs train the draft (default: all)",
+    )
     add("--json", action="store_true", help="print training.json, and no summary")
 
 

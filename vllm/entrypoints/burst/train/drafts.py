@@ -185,6 +185,12 @@ class EagleDraft(Draft):
             tensors = {"d2t": kept - torch.arange(len(kept))}
         return EagleLearner(self.model_config, self.depth, tensors, tables)
 
+    def write(self, folder: Path, trained: Tensors) -> None:
+        if self.original is None:
+            [proposal] = self.config["speculators_config"]["proposal_methods"]
+            proposal["speculative_tokens"] = self.depth
+        super().write(folder, trained)
+
     def _check_fits(
         self, target: ModelConfig, shapes: Mapping[str, torch.Size]
     ) -> None:

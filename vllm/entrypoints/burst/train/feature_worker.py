@@ -76,6 +76,9 @@ class FeatureWorker:
         )
         return self._for_the_trainer(**tables) if get_tp_group().is_first_rank else {}
 
+    def device_of_rank(self) -> torch.device:
+        return self.model_runner.device
+
     def _record_step(
         self, state: ExecuteModelState, spans: Mapping[str, range]
     ) -> None:

@@ -19,6 +19,7 @@ class Job:
     temperature: float | None = None
     held_out: int | None = None
     learning_rate: float | None = None
+    draft_gpus: int | None = None
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:

@@ -6,12 +6,19 @@ from typing import NamedTuple
 
 import torch
 from speculators.losses import resolve_loss_config
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vllm.entrypoints.burst.train.features import Example
 
 # It stands for the logit of a token that the target never writes. The losses would
 # turn an infinite one into NaN.
 NEVER = -1e4
+# cuDNN's attention would build a plan for every new shape of batch.
+ATTENTION = [
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 class Outcome(NamedTuple):
@@ -87,6 +94,18 @@ class Learner(ABC):
         logits = probabilities.log().clamp(min=NEVER).to(dtype)
         spread = logits.new_full((*rows.shape[:-1], len(self.head_tokens)), NEVER)
         return spread.scatter_reduce_(-1, rows, logits, "amax")
+
+
+def run_batch(
+    learner: Learner,
+    batch: Sequence[Example],
+    max_anchors: int,
+    generator: torch.Generator,
+) -> Outcome:
+    """A GPU computes in bf16."""
+    on_gpu = learner.device.type == "cuda"
+    with torch.autocast("cuda", torch.bfloat16, on_gpu), sdpa_kernel(ATTENTION):
+        return learner.run(batch, max_anchors, generator)
 
 
 def stored(tensor: torch.Tensor) -> torch.Tensor:

@@ -66,6 +66,11 @@ def eagle3_config(target: ModelConfig) -> Json:
         "model_type": "llama",
         "num_hidden_layers": 1,
     }
+    if layer["hidden_size"] < LARGE:
+        layer["intermediate_size"] *= 2
+    # A head of its own must leave out half of the tokens to be worth storing.
+    vocab_size = target.get_vocab_size()
+    head_size = EAGLE_VOCAB_SIZE if vocab_size >= 2 * EAGLE_VOCAB_SIZE else vocab_size
     # transformers' Llama wants a number of heads that divides the hidden size.
     if layer["hidden_size"] % layer["num_attention_heads"]:
         layer["model_type"] = "qwen3"
@@ -84,7 +89,7 @@ def eagle3_config(target: ModelConfig) -> Json:
             },
         },
         "transformer_layer_config": layer,
-        "draft_vocab_size": min(target.get_vocab_size(), EAGLE_VOCAB_SIZE),
+        "draft_vocab_size": head_size,
         "norm_before_residual": True,
         "eagle_aux_hidden_state_layer_ids": eagle3_taps(target),
         "dtype": "bfloat16",

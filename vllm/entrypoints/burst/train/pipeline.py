@@ -34,8 +34,13 @@ from vllm.entrypoints.burst.train.prompts import (
     Prompts,
     num_validation,
 )
+from vllm.entrypoints.burst.train.replicas import replicas_on
 from vllm.entrypoints.burst.train.reply_log import ReplyLog
-from vllm.entrypoints.burst.train.sizing import Sizes, with_training_defaults
+from vllm.entrypoints.burst.train.sizing import (
+    Sizes,
+    count_training_gpus,
+    with_training_defaults,
+)
 from vllm.entrypoints.burst.train.trainer import Trainer
 from vllm.entrypoints.burst.train.workspace import Workspace, replacing
 from vllm.model_executor.drafters.shipped import find_draft
@@ -59,7 +64,8 @@ def make_draft(job: Job, arguments: EngineArgs) -> Json:
     prompts = Prompts.split(iter_requests(job.data), job.held_out) if job.data else None
     target = engines.with_speculation(arguments, None).create_model_config()
     draft = open_draft(job, arguments)
-    sizes = Sizes.of(draft, target, arguments.tensor_parallel_size)
+    num_gpus = count_training_gpus(arguments, job.draft_gpus)
+    sizes = Sizes.of(draft, target, arguments.tensor_parallel_size, num_gpus)
     arguments = with_training_defaults(arguments, target)
     settings = {
         "target": target.model,
@@ -121,6 +127,7 @@ def make_draft(job: Job, arguments: EngineArgs) -> Json:
             "best_step": Progress.load(workspace.best_weights).num_steps,
             "curve": progress.curve,
             "device": current_platform.get_device_name(),
+            "num_gpus": num_gpus,
             "versions": {
                 name: version(name)
                 for name in ("vllm-burst", "vllm", "speculators", "torch")
@@ -161,9 +168,11 @@ def _train(
             print(f"{count} requests were left out.", file=sys.stderr)
         device = torch.device(current_platform.device_type)
         source = FeatureSource(llm, draft.taps, device)
-        Trainer(job, draft, sizes, source, workspace).train(
-            max(seconds - log.seconds, seconds / 2)
-        )
+        devices: list[torch.device] = llm.collective_rpc("device_of_rank")
+        with replicas_on(devices[: sizes.num_gpus]) as replicas:
+            Trainer(job, draft, sizes, source, workspace, replicas).train(
+                max(seconds - log.seconds, seconds / 2)
+            )
 
 
 def _write_first_prompts(answerer: Answerer, file: Path) -> None:

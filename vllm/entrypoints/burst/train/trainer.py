@@ -10,15 +10,15 @@ from typing import Any, cast
 import torch
 from safetensors.torch import load_file
 from speculators.train.optimizers import split_named_params_for_muon
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 from vllm.entrypoints.burst.train import batches
 from vllm.entrypoints.burst.train.drafts import Draft
 from vllm.entrypoints.burst.train.features import Example, FeatureSource
 from vllm.entrypoints.burst.train.job import Job
-from vllm.entrypoints.burst.train.learner import Outcome
+from vllm.entrypoints.burst.train.learner import Outcome, run_batch
 from vllm.entrypoints.burst.train.progress import Progress
+from vllm.entrypoints.burst.train.replicas import Batch, Replicas, Setup
 from vllm.entrypoints.burst.train.replies import BY_THE_CLOCK
 from vllm.entrypoints.burst.train.reply_log import ReplyLog
 from vllm.entrypoints.burst.train.sizing import Sizes
@@ -35,12 +35,6 @@ DECAY_SHARE = 0.7
 # A new draft's learning rate is this, divided by the root of its hidden size.
 BASE_RATE = 0.07
 NEW_HEAD_RATE = 1e-3
-# cuDNN's attention would build a plan for every new shape of batch.
-ATTENTION = [
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.MATH,
-]
 
 
 class Trainer:
@@ -51,6 +45,7 @@ class Trainer:
         sizes: Sizes,
         source: FeatureSource,
         workspace: Workspace,
+        replicas: Replicas,
     ):
         self.draft, self.sizes, self.source = draft, sizes, source
         self.workspace, self.log = workspace, ReplyLog(workspace.replies)
@@ -59,7 +54,8 @@ class Trainer:
         seed = source.llm.model_config.seed + self.progress.num_steps
         self.rng, self.generator = Random(seed), torch.Generator().manual_seed(seed)
         torch.manual_seed(seed)
-        self.learner = draft.learner(trained, source.tables(), self.log)
+        self.replicas, tables = replicas, source.tables()
+        self.learner = draft.learner(trained, tables, self.log)
 
         replies = ReplyLog(workspace.validation_replies).shuffled(Random(0))
         self.validation = source.examples(
@@ -69,6 +65,8 @@ class Trainer:
         rate = job.learning_rate or self.progress.learning_rate or self._default_rate()
         self.progress.learning_rate = rate
         self.optimizers = self._make_optimizers(rate)
+        setup = Setup(draft, self.log, sizes.text_anchors, seed)
+        replicas.set_up(setup, tables, self.learner)
 
     def train(self, seconds: float) -> None:
         """`seconds` includes those of the interrupted runs before this one."""
@@ -77,13 +75,14 @@ class Trainer:
             progress.add_point(*self._validate())
         began, done = time.monotonic() - progress.seconds, self._share_done(seconds)
         start, next_point = done, done + 1 / NUM_POINTS
+        steps = zip(*[self._batches()] * self.replicas.num_ranks, strict=False)
         with tqdm(
             desc="Training", total=1, initial=done, bar_format=BY_THE_CLOCK
         ) as bar:
             try:
-                for step, batch in enumerate(self._batches(), 1):
+                for step, by_rank in enumerate(steps, 1):
                     warm = max(step / WARM_UP_STEPS, (done - start) / WARM_UP_SHARE)
-                    self._step(batch, min(warm, (1 - done) / DECAY_SHARE, 1))
+                    self._step(by_rank, min(warm, (1 - done) / DECAY_SHARE, 1))
                     progress.seconds = time.monotonic() - began
                     done = self._share_done(seconds)
                     progress.is_finished = done == 1
@@ -121,14 +120,14 @@ class Trainer:
             examples, sizes.text_anchors, sizes.step_anchors, max_tokens
         )
 
-    def _run(self, batch: Sequence[Example], generator: torch.Generator) -> Outcome:
-        on_gpu = self.learner.device.type == "cuda"
-        with torch.autocast("cuda", torch.bfloat16, on_gpu), sdpa_kernel(ATTENTION):
-            return self.learner.run(batch, self.sizes.text_anchors, generator)
+    def _run(self, batch: Batch, generator: torch.Generator) -> Outcome:
+        return run_batch(self.learner, batch, self.sizes.text_anchors, generator)
 
-    def _step(self, batch: Sequence[Example], rate_share: float) -> None:
-        outcome = self._run(batch, self.generator)
+    def _step(self, by_rank: Sequence[Batch], rate_share: float) -> None:
+        self.replicas.start_step(self.learner, by_rank[1:])
+        outcome = self._run(by_rank[0], self.generator)
         outcome.loss.backward()
+        num_anchors = outcome.num_anchors + self.replicas.finish_step(self.learner)
         norm = torch.nn.utils.clip_grad_norm_(self.learner.weights.values(), 1.0)
         if not math.isfinite(norm):
             raise ValueError(
@@ -141,7 +140,7 @@ class Trainer:
             optimizer.step()
             optimizer.zero_grad()
         self.progress.num_steps += 1
-        self.progress.num_anchors += outcome.num_anchors
+        self.progress.num_anchors += num_anchors
 
     @torch.no_grad()
     def _validate(self) -> tuple[float, float]:
