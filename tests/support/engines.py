@@ -21,6 +21,8 @@ OUR_DFLASH2 = ["PathSpeculator", "BurstRejectionSampler", "DFlash2Drafter"]
 OUR_DSPARK = ["PathSpeculator", "BurstRejectionSampler", "DSparkDrafter"]
 STOCK_DFLASH2 = ["DFlash2Speculator", "RejectionSampler", "StockDFlash2Model"]
 STOCK_DSPARK = ["DSparkSpeculator", "RejectionSampler", "StockDSparkModel"]
+OUR_EAGLE3 = ["BurstEagleSpeculator", "BurstRejectionSampler", "Eagle3LlamaForCausalLM"]
+STOCK_EAGLE3 = ["EagleSpeculator", "RejectionSampler", "Eagle3LlamaForCausalLM"]
 RETRIEVAL = ["RetrievalSpeculator", "LearningRejectionSampler", "NoneType"]
 NO_DRAFT = ["NoneType"] * 3
 ON_GPU = DEVICE.type == "cuda"
