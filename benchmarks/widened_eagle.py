@@ -14,7 +14,7 @@ DRAFT_VOCAB_SIZE = 32_000
 def widen_draft(
     source, target, folder, device, shape=QWEN3_8B, head_size=DRAFT_VOCAB_SIZE
 ):
-    """`source` is in the format of `speculators`, and borrows the small `target`'s head.
+    """`source` is in the format of `speculators`, and borrows `target`'s head.
 
     The wide head has the lowest token ids, which in a BPE vocabulary are the commonest.
     Like a public draft, it never drafts the others.

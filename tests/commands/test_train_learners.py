@@ -1,7 +1,9 @@
 """The drafts in training, on features from transformers and with no engine."""
 
 import json
+import math
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import DEVICE, relative_error, tiny, training
 from tests.support.drafts import WINDOWED
+from tests.support.eagle import Eagle3
 from tests.support.oracle import Oracle
 from tests.support.speculators_drafts import SpeculatorsOracle
 from vllm.engine.arg_utils import EngineArgs
@@ -160,6 +163,36 @@ def test_evening_the_features_leaves_the_checkpoint_as_it_was(target, model, tmp
     assert all(relative_error(written[name], saved[name]) < 4e-3 for name in saved)
 
 
+@pytest.mark.cpu_only
+def test_eagle3_learns_from_the_drafts_of_an_engine(predictable_pair, tmp_path):
+    """The oracle is the one that the engine's tests compare their drafts with."""
+    oracle = Eagle3(predictable_pair[0], tmp_path)
+    model, draft = oracle.oracle.target, opened(predictable_pair[0], tmp_path)
+    model.requires_grad_(False)
+    batch, losses, weights, num_accepted = [], [], [], 0
+    for prompt, num_right in zip(tiny.prompts(9, 2, 14), (2, 1, 4), strict=True):
+        text = [*prompt]
+        for _ in range(num_right):
+            drafts = [*text[len(prompt) :], 0]
+            text.append(
+                int(oracle.draft_scores(text, len(prompt) - 1, drafts)[-1].argmax())
+            )
+        text.append(5)
+        batch.append(example(model, draft, text, len(prompt) - 1))
+        for anchor in range(len(prompt) - 1, len(text) - 1):
+            labels = text[anchor + 1 :][: draft.depth]
+            scores = oracle.draft_scores(text, anchor, labels)
+            losses += (-scores.log_softmax(1)[range(len(labels)), labels]).tolist()
+            weights += [math.exp(-k / 4) for k in range(len(labels))]
+            hits = scores.argmax(1) == torch.tensor(labels)
+            num_accepted += int(hits.cumprod(0).sum())
+    outcome = run(learner_of(draft, model), batch)
+    assert (
+        outcome.num_anchors == 3 + 2 + 5 and outcome.num_accepted == num_accepted >= 6
+    )
+    assert outcome.loss.item() == pytest.approx(fmean(losses, weights), rel=1e-4)
+
+
 def test_eagle3_opens_in_its_authors_format(target, model, tmp_path):
     new, log = opened(target, method="eagle3"), ReplyLog(tmp_path / "replies")
     new.config["norm_before_residual"] = new.model_config.norm_before_residual = False
@@ -223,3 +256,12 @@ def test_batches_keep_their_limits_and_every_text():
         assert len(group) * max(len(each.tokens) for each in group) <= 200
         assert len(group) * min(16, max(each.num_anchors for each in group)) <= 64
     assert len(groups) < 20
+
+    joined = batches.joined_batches(texts, 64, 200)
+    assert sorted(id(each) for group in joined for each in group) == sorted(
+        map(id, texts)
+    )
+    for group in (group for group in joined if len(group) > 1):
+        assert sum(len(each.tokens) for each in group) <= 200
+        assert sum(each.num_anchors for each in group) <= 64
+    assert len(joined) <= len(texts) / 2

@@ -20,7 +20,9 @@ from vllm.entrypoints.burst.train.reply_log import ReplyLog
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none"),
+    pytest.mark.skipif(
+        torch.cuda.device_count() == 1, reason="needs two GPUs, or none"
+    ),
 ]
 
 
@@ -44,7 +46,9 @@ def test_a_step_has_the_gradient_of_one_rank(target, model, tmp_path):  # noqa: 
             loss(ours).backward()
             assert replicas.finish_step(learner) == 2 + 22
             for weight, gradient in zip(weights, wanted, strict=True):
-                assert relative_error(weight.grad, gradient) < (5e-2 if on_gpu else 1e-5)
+                assert relative_error(weight.grad, gradient) < (
+                    5e-2 if on_gpu else 1e-5
+                )
                 weight.data -= 0.02 * gradient.sign()
                 weight.grad = None
 

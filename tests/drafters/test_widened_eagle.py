@@ -72,7 +72,10 @@ def test_an_engine_drafts_the_same_with_both_pairs(tmp_path):
     widened.widen_target(source, target, 7, "cpu", shape, tiny.DEPTH + 2)
     widened_eagle.widen_draft(draft, source, wide_draft, "cpu", shape, HEAD_SIZE)
 
-    (text, expected), (wide_text, ours) = serve(source, draft), serve(target, wide_draft)
+    (text, expected), (wide_text, ours) = (
+        serve(source, draft),
+        serve(target, wide_draft),
+    )
     assert wide_text == text and len(ours) >= 12
     assert relative_error(ours[:, :HEAD_SIZE], expected[:, :HEAD_SIZE]) < 1e-4
     assert ours[:, HEAD_SIZE:].isneginf().all() and expected.isfinite().all()

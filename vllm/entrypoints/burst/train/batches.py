@@ -33,3 +33,20 @@ def batches(
             longest = len(example.tokens)
         groups[-1].append(example)
     return groups
+
+
+def joined_batches(
+    examples: Sequence[Example], max_anchors: int, max_tokens: int
+) -> list[list[Example]]:
+    """There is no padding, so each text goes into the first batch with room for it."""
+    groups: list[list[Example]] = []
+    rooms: list[tuple[int, int]] = []
+    for example in examples:
+        anchors, tokens = example.num_anchors, len(example.tokens)
+        fits = (n for n, (a, t) in enumerate(rooms) if anchors <= a and tokens <= t)
+        if (index := next(fits, len(groups))) == len(groups):
+            groups.append([])
+            rooms.append((max_anchors, max_tokens))
+        groups[index].append(example)
+        rooms[index] = rooms[index][0] - anchors, rooms[index][1] - tokens
+    return groups

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from vllm.entrypoints.burst.doctor.replay import Wiring
 from vllm.entrypoints.burst.train.features import Example, Tables
 from vllm.entrypoints.burst.train.learner import (
+    DECAY,
     Learner,
     Outcome,
     initial_norm,
@@ -23,8 +24,6 @@ from vllm.model_executor.drafters.reference import ReferenceDrafter
 FROZEN = "embed_tokens.weight", "lm_head.weight", "d2t"
 # These start at zero, so that a new head or convolution changes no draft at first.
 STARTS_AT_ZERO = "bias", "kernel_projection.weight", "successor_codebook", "w2.weight"
-# Position k of a block counts exp(-k / DECAY) in the loss, as published for DFlash.
-DECAY = 4.0
 
 
 class BlockLearner(Learner):

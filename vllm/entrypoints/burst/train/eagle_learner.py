@@ -1,5 +1,6 @@
 """Trains EAGLE-3 drafts, through the model of `speculators`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -9,7 +10,13 @@ from speculators import Eagle3DraftModel, Eagle3SpeculatorConfig
 from torch import nn
 
 from vllm.entrypoints.burst.train.features import Example, Tables
-from vllm.entrypoints.burst.train.learner import Learner, Outcome, initial_norm, stored
+from vllm.entrypoints.burst.train.learner import (
+    DECAY,
+    Learner,
+    Outcome,
+    initial_norm,
+    stored,
+)
 
 FROZEN = "embed_tokens.weight", "lm_head.weight", "d2t", "t2d"
 
@@ -18,7 +25,7 @@ class EagleLearner(Learner):
     """The draft is unrolled for `depth` steps from every token of a reply."""
 
     # The texts of a batch are joined, under one dense attention mask.
-    max_batch_tokens = 4096
+    max_batch_tokens, joins_texts = 4096, True
 
     def __init__(
         self,
@@ -52,7 +59,7 @@ class EagleLearner(Learner):
         else:
             nn.init.constant_(model.norm.weight, initial_norm(head))
         model.embed_tokens = nn.Embedding.from_pretrained(embedding)
-        model.lm_head.weight = nn.Parameter(head, requires_grad=False)
+        self.head, model.lm_head = head, nn.Identity()
         model.to(device)
         weights = {n: x for n, x in model.named_parameters() if n not in FROZEN}
         super().__init__(weights, head_tokens, len(tables.head))
@@ -68,47 +75,58 @@ class EagleLearner(Learner):
     def run(
         self, batch: Sequence[Example], max_anchors: int, generator: torch.Generator
     ) -> Outcome:
+        """The texts' anchors are joined, and step k of anchor n has label n + k."""
+        counts = [each.num_anchors for each in batch]
+        # The tokens of its reply that follow each anchor.
+        left = torch.cat([torch.arange(count, 0, -1) for count in counts])
+        left = left.to(self.device)
+        right = torch.cat([each.tokens[each.prompt_length + 1 :] for each in batch])
+        rows, shares = self.in_head(
+            torch.cat([each.candidates[1:] for each in batch]),
+            torch.cat([each.probabilities[1:] for each in batch]),
+        )
+        targets, coverage = self.target_logits(rows, shares), shares.sum(1)
+        divergence, _ = self.losses["kl_div"]
+        loss = total = num_accepted = torch.zeros((), device=self.device)
+        unbroken = left > 0
+        for step, hidden in enumerate(self._unroll(batch)[: len(left)]):
+            count = len(left) - step
+            logits, inside = F.linear(hidden[:count], self.head), left[:count] > step
+            weights = inside * math.exp(-step / DECAY)
+            losses = divergence(logits[None], targets[None, step:])[0] * coverage[step:]
+            loss, total = loss + (losses * weights).sum(), total + weights.sum()
+            hits = self.head_tokens[logits.argmax(1)] == right[step:]
+            unbroken = unbroken[:count] & inside & hits
+            num_accepted = num_accepted + unbroken.sum()
+        return Outcome(loss / total, len(left), num_accepted)
+
+    def _unroll(self, batch: Sequence[Example]) -> list[torch.Tensor]:
+        """Give each step's input to the head, at the anchors.
+
+        The model's own loss would run the head on the prompts too, and would wait for
+        the GPU in every step.
+        """
         # Row i has token i's features and token i + 1, and drafts token i + 2.
-        def joined(name: str, part: slice) -> torch.Tensor:
-            return torch.cat([getattr(each, name)[part] for each in batch])
-
-        def from_reply(name: str) -> torch.Tensor:
-            return torch.cat(
-                [
-                    F.pad(getattr(each, name)[1:], (0, 0, each.prompt_length - 1, 0))
-                    for each in batch
-                ]
-            )
-
-        sizes = [len(each.tokens) - 2 for each in batch]
-        texts = torch.arange(len(batch)).repeat_interleave(torch.tensor(sizes))
-        positions = torch.cat([torch.arange(size) for size in sizes])
-        texts, probabilities = texts.to(self.device), from_reply("probabilities")
-        rows, shares = self.in_head(from_reply("candidates"), probabilities)
-        # On a GPU the model compiles itself, and would again for each new length.
-        with torch.compiler.set_stance("force_eager"):
-            drafts, loss, _ = self.model(
-                (joined("features", slice(-1)) * self.feature_scale)[None],
-                joined("tokens", slice(1, -1))[None],
-                texts[None],
-                loss_mask=(shares.sum(1) > 0)[None],
+        sizes = torch.tensor([len(each.tokens) - 2 for each in batch])
+        starts = torch.tensor([each.prompt_length - 1 for each in batch])
+        texts = torch.arange(len(batch)).repeat_interleave(sizes)
+        positions = torch.cat([torch.arange(size) for size in sizes.tolist()])
+        anchors = (positions >= starts[texts]).nonzero()[:, 0].to(self.device)
+        features = torch.cat([each.features[:-1] for each in batch])
+        outputs: list[torch.Tensor] = []
+        with (
+            # On a GPU the model compiles itself, and would again for each new length.
+            torch.compiler.set_stance("force_eager"),
+            self.model.lm_head.register_forward_hook(lambda *x: outputs.append(x[2])),
+        ):
+            self.model(
+                (features * self.feature_scale)[None],
+                torch.cat([each.tokens[1:-1] for each in batch])[None],
+                texts.to(self.device)[None],
                 position_ids=positions.to(self.device)[None],
-                verifier_last_hidden_states=self.target_logits(rows, shares)[None],
                 ttt_steps=self.depth,
-                loss_config=self.losses,
             )
-        right, unbroken = joined("tokens", slice(2, None)), probabilities.sum(1) > 0
-        num_accepted = torch.zeros((), device=self.device)
-        for step, drafted in enumerate(drafts):
-            is_right = self.head_tokens[drafted[0]] == right.roll(-step)
-            unbroken = (
-                unbroken
-                & is_right
-                & (F.pad(texts, (0, step), value=-1)[step:] == texts)
-            )
-            num_accepted += unbroken.sum()
-        num_anchors = sum(each.num_anchors for each in batch)
-        return Outcome(loss / self.depth, num_anchors, num_accepted)
+        return [output[0].index_select(0, anchors) for output in outputs]
 
 
 def build_model(config: Eagle3SpeculatorConfig) -> Any:

@@ -13,6 +13,8 @@ from vllm.entrypoints.burst.train.features import Example
 # It stands for the logit of a token that the target never writes. The losses would
 # turn an infinite one into NaN.
 NEVER = -1e4
+# Draft k of an anchor counts exp(-k / DECAY) in the loss, as published for DFlash.
+DECAY = 4.0
 # cuDNN's attention would build a plan for every new shape of batch.
 ATTENTION = [
     SDPBackend.EFFICIENT_ATTENTION,
@@ -34,6 +36,8 @@ class Learner(ABC):
 
     # A batch has at most this many tokens, with padding, unless it is a single text.
     max_batch_tokens: int
+    # Texts are either padded, or joined and drafted from at every token.
+    joins_texts = False
 
     def __init__(
         self,

@@ -116,6 +116,8 @@ class Trainer:
     def _group(self, examples: Sequence[Example]) -> list[list[Example]]:
         sizes = self.sizes
         max_tokens = min(self.learner.max_batch_tokens, 16 * sizes.step_anchors)
+        if self.learner.joins_texts:
+            return batches.joined_batches(examples, sizes.step_anchors, max_tokens)
         return batches.batches(
             examples, sizes.text_anchors, sizes.step_anchors, max_tokens
         )
