@@ -61,7 +61,7 @@ def test_a_head_changes_the_drafts_but_not_the_text(dflash, name, ours, stock):
 def test_trees_score_each_child_after_its_own_parent(dflash, monkeypatch):
     planned = []
 
-    def grow_trees(candidates, found, matches, requests, trees, out, stats, _):
+    def grow_trees(candidates, found, matches, requests, trees, out, stats, *_):
         if requests.slots[0] >= 0 and stats.num_sampled[0]:
             planned.append([x[0].cpu().clone() for x in (*candidates, found)])
         grow.grow_trees(candidates, found, matches, requests, trees, out, stats)

@@ -21,6 +21,7 @@ from tests.kernels.test_children import KINDS, block_inputs
 from tests.kernels.test_lookup import lookup_inputs
 from tests.kernels.test_next_pass import pass_inputs
 from tests.kernels.test_select_path import path_inputs_of
+from tests.kernels.test_guides import no_guides
 from tests.kernels.test_tree import (
     allot_inputs,
     empty_emission,
@@ -200,7 +201,7 @@ def compile_bigram_trees():
         block, found, _ = block_inputs(kind, 1, 7, 32, rank, dtype, kind % 2, CPU)
         score_children_triton(block, found)
     inputs = plan_inputs(0, 7, 15, 63, CPU, True)
-    grow_trees_triton(*inputs, empty_stats(CPU), plan_penalties(CPU))
+    grow_trees_triton(*inputs, empty_stats(CPU), plan_penalties(CPU), no_guides(CPU))
 
 
 def compile_processors():
@@ -220,7 +221,8 @@ def compile_tree_kernels():
     compile_layer_kernels(Card(128, SHARED_BYTES[architecture]), architecture > 80)
     _, paged, _ = attention_inputs(64, torch.bfloat16, torch.bfloat16, CPU)
     penalties = plan_penalties(CPU)
-    grow_trees_triton(*plan_inputs(0, 7, 15, 63, CPU), empty_stats(CPU), penalties)
+    inputs = plan_inputs(0, 7, 15, 63, CPU)
+    grow_trees_triton(*inputs, empty_stats(CPU), penalties, no_guides(CPU))
     compile_drafter_kernels()
     compile_bigram_trees()
     compile_processors()

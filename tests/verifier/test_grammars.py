@@ -48,11 +48,14 @@ def test_masks_equal_those_of_chains(end):
     structured, manager = SimpleNamespace(grammar=grammar), Manager(end)
     request = SimpleNamespace(request_id="r", structured_output_request=structured)
     masks, compared = NodeMasks(manager, 4), []
+    masks.guides.follow = lambda request: None
     for seed in range(20):
         parents = random_trees([], NODES, seed, "cpu").parents[0].tolist()
         tokens = random.Random(seed).choices(range(4), [3, 3, 3, 1], k=NODES)
         drafts = [tokens[n] | n - 1 - parents[n] << SKIP_SHIFT for n in range(1, NODES)]
-        ours = masks.fill([(request, drafts)]).grammar_bitmask[:, 0] & 15
+        output = masks.fill([(request, drafts)])
+        rows = output.rows[0].items()
+        ours = {node: output.grammar_bitmask[row, 0] & 15 for node, row in rows}
         assert grammar.num_processed_tokens == 0
         for node in range(NODES):
             path = [tokens[n] for n in lineage(parents, node)[1:]]
@@ -60,6 +63,6 @@ def test_masks_equal_those_of_chains(end):
                 manager.grammar_bitmask({"r": request}, ["r"], {"r": path})[:, 0] & 15
             )
             if all(mask >> t & 1 for mask, t in zip(chain, path, strict=False)):
-                assert ours[node] == chain[len(path)]
-                compared.append(ours[node])
+                compared.append(ours.get(node, 15))
+                assert compared[-1] == chain[len(path)]
     assert len(compared) > 100 and len(set(compared)) > 4

@@ -44,16 +44,17 @@ class BurstScheduler(Scheduler):
         if plan.has_auto_budget or not plan.causes.get("token_trees"):
             vocab_size = self.vllm_config.model_config.get_vocab_size()
             self.node_masks = NodeMasks(self.structured_output_manager, vocab_size)
-        # Each scheduled node costs the host a mask, verified or not. So a request with
-        # a grammar gets no more room than an even share of the last step's rows.
+        # Unless its grammar's masks are kept, each node that is scheduled for a request
+        # costs the host one. It then gets only an even share of the last step's rows.
         self.max_grammar_drafts = plan.depth
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         controller, limit = self.budget_controller, self.max_grammar_drafts
         # The manager has no backend until the first request with a grammar.
-        if controller and self.structured_output_manager.backends:
+        if controller and self.node_masks and self.structured_output_manager.backends:
+            keeps_masks = self.node_masks.guides.keeps_masks
             for request in self.running:
-                if request.use_structured_output:
+                if request.use_structured_output and not keeps_masks(request):
                     request.spec_token_ids = request.spec_token_ids[:limit]
         step = super().schedule(throttle_prefills)
         has_trees = controller and controller.budget.sizes.has_trees

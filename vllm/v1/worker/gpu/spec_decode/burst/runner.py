@@ -95,7 +95,7 @@ class BurstModelRunner(GPUModelRunner):
         self.rejection_sampler = self.verifier = speculator.build_verifier(
             self.sampler, spec, self.device, self.trees, self.timer
         )
-        self.structured_outputs_worker = NodeMaskWorker(
+        self.structured_outputs_worker = self.mask_worker = NodeMaskWorker(
             self.vocab_size, mask_stride=self.decode_query_len
         )
         if self.trees:
@@ -241,6 +241,9 @@ class BurstModelRunner(GPUModelRunner):
         input_batch: InputBatch,
         grammar_output: GrammarOutput | None,
     ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
+        if self.speculator:
+            self.mask_worker.output = grammar_output
+            self.speculator.planner.take_grammars(grammar_output)
         result = super().sample(hidden_states, input_batch, grammar_output)
         if self.speculator and self.sampler:
             step = VerifiedStep(input_batch, num_sampled=result[1])

@@ -3,7 +3,8 @@
 A node's children are the draft's candidates for the next position, and the lookup's
 next token if the node lies on the lookup's path. A sampled request's candidates are
 ranked with the very noise that the target will draw with. Penalties count the node's
-own ancestors, as the verifier's do.
+own ancestors, as the verifier's do. A grammar's guide strikes out children, and adds
+others.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,14 @@ from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.tree import Trees
 from vllm.v1.spec_decode.burst import messages
 from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32
+from vllm.v1.worker.gpu.spec_decode.burst.planning.guides import (
+    Child,
+    Guides,
+    GuideTensors,
+    enter_guide,
+    guide_children,
+    unpack_child,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import uniform
 from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.penalties import (
     Penalties,
@@ -126,10 +135,11 @@ def _children(
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
     BY_PARENT: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Give a node's children: tokens, and probabilities given it, or -1 for none.
 
-    The third result is whether the lookup's token is another than the draft's first.
+    The third result is whether the lookup's token is another than the draft's first,
+    and the fourth is the part of the probability that the lookup has taken.
     """
     child = tl.arange(0, CHILDREN)
     exists, at = (child < COUNT) & (depth < LENGTH), (request * LENGTH + depth) * COUNT
@@ -158,7 +168,8 @@ def _children(
     joint = tl.where(goes_on, trust + tl.sum(tl.where(twin, probs, 0.0)), -1.0)
     probs = tl.where(last, joint, tl.where(exists & ~twin, probs, -1.0))
     differs_from_draft = tl.max(tl.where(twin, weights, 0.0)) < 1
-    return tl.where(last, found, tokens), probs, differs_from_draft
+    tokens = tl.where(last, found, tokens).to(tl.int32)
+    return tokens, probs, differs_from_draft, trust
 
 
 @triton.jit
@@ -171,6 +182,7 @@ def _grow_trees_kernel(
     out_ptr: tl.tensor,  # out [requests, NODES - 1]
     stats: PlanStats,
     penalties: Penalties,  # or None
+    guides: GuideTensors,  # or None
     VOCAB: tl.constexpr,
     LENGTH: tl.constexpr,
     COUNT: tl.constexpr,
@@ -214,8 +226,14 @@ def _grow_trees_kernel(
     path_tokens, is_penalized = node_tokens, slot < 0
     if penalties is not None:
         is_penalized = has_penalty(penalties, slot)
+    # These are the newest node's state in its guide, which is 0 with none, and token.
+    state, token = tl.full([], 0, tl.int32), tl.full([], 0, tl.int32)
+    if guides is not None:
+        num_sampled = tl.load(stats.num_sampled + request)
+        state, token = enter_guide(guides, slot, position, num_sampled)
+    is_guided = state > 0
     for newest in range(NODES - 1):
-        tokens, probs, differs_from_draft = _children(
+        tokens, probs, differs_from_draft, trust = _children(
             candidates,
             found_ptr,
             request,
@@ -235,11 +253,16 @@ def _grow_trees_kernel(
             NODES,
             BY_PARENT,
         )
+        if guides is not None:  # noqa: SIM102  (decided at compile time)
+            if state > 0:
+                tokens, probs = guide_children(
+                    guides, slot, state, token, tokens, probs, 1 - trust, CHILDREN
+                )
         is_newest = node[:, None] == newest
         differing |= differs_from_draft.to(tl.int64) << newest
         probs = tl.where(probs >= 0, probs * prob, -1.0)
         frontier = tl.where(is_newest, probs[None, :], frontier)
-        edge_tokens = tl.where(is_newest, tokens.to(tl.int32)[None, :], edge_tokens)
+        edge_tokens = tl.where(is_newest, tokens[None, :], edge_tokens)
 
         best = tl.max(frontier)
         taken = tl.min(tl.where(frontier == best, edge, LANES * CHILDREN))
@@ -262,6 +285,7 @@ def _grow_trees_kernel(
             newest + 1
         )
         token = tl.sum(tl.where(edge == taken, edge_tokens, 0))
+        state, token = unpack_child(token, is_guided)
         tl.store(out_ptr + request * (NODES - 1) + newest, token)
         node_tokens = tl.where(is_next, token, node_tokens)
         on_path = is_next | ((line >> node.to(tl.int64) & 1) != 0)
@@ -280,6 +304,7 @@ def grow_trees_triton(
     out: torch.Tensor,
     stats: PlanStats,
     penalties: Penalties | None = None,
+    guides: Guides | None = None,
 ) -> None:
     nodes = trees.depths.shape[1]
     _grow_trees_kernel[(len(out),)](
@@ -291,6 +316,7 @@ def grow_trees_triton(
         out,
         stats,
         penalties,
+        guides.tensors if guides else None,
         penalties.output_counts.shape[1] if penalties else 0,
         *candidates.tokens.shape[1:],
         nodes,
@@ -331,6 +357,7 @@ def grow_trees_reference(
     out: torch.Tensor,
     stats: PlanStats,
     penalties: Penalties | None = None,
+    guides: Guides | None = None,
 ) -> None:
     for request, slot in enumerate(requests.slots.tolist()):
         if slot < 0 or not stats.num_sampled[request]:
@@ -349,15 +376,17 @@ def grow_trees_reference(
         noise = _noise(ids, requests, slot)
         is_penalized = penalties and penalties.settings[slot].tolist() != [1, 0, 0]
         paths: list[list[int]] = [[]]
-        # A child's probability, parent and token, and whether it follows the lookup.
-        frontier: list[tuple[float, int, int, bool]] = []
+        frontier: list[tuple[int, Child]] = []  # Each is beside its parent.
         prob, following, depths, ancestors = 1.0, match > 0, [0], [1]
-        likelihoods, differing, lookup_mask, token = [], [], 0, 0
+        likelihoods, differing, lookup_mask, place = [], [], 0, 0
+        state, token, last = 0, 0, CHILDREN.value - 1
+        if guides:
+            position = int(requests.lengths[slot]) - 1
+            state, token = guides.enter(slot, position, int(stats.num_sampled[request]))
         for newest in range(out.shape[1]):
-            depth, children = depths[-1], {}
+            depth, trust, children = depths[-1], 0.0, {}
             if depth < len(tokens):
                 # The lookup's token has the last row. The root has the first.
-                place = depth and (-1 if following else tokens[depth - 1].index(token))
                 x = scores[depth, place] if scores.ndim == 3 else scores[depth]
                 if penalties and is_penalized:
                     drafted = x.new_tensor([paths[-1].count(t) for t in tokens[depth]])
@@ -369,14 +398,19 @@ def grow_trees_reference(
             differing.append(children.get(looked_up, 0.0) < first)
             if looked_up is not None:
                 trust = 1 - 1 / (1 + ((match + depth) / EVEN_MATCH.value) ** 1.5)
-                children = {token: p * (1 - trust) for token, p in children.items()}
+                children = {t: p * (1 - trust) for t, p in children.items()}
                 children[looked_up] = children.pop(looked_up, 0.0) + trust
-            frontier += [
-                (prob * p, newest, t, t == looked_up) for t, p in children.items()
+            offered = [
+                Child(p, t, last if t == looked_up else tokens[depth].index(t))
+                for t, p in children.items()
             ]
-            frontier = frontier or [(0.0, newest, 0, False)]
-            frontier.remove(best := max(frontier, key=lambda child: child[0]))
-            prob, parent, token, following = best
+            if guides and state:
+                offered = guides.children(slot, state, token, offered, 1 - trust, last)
+            frontier += [(newest, c._replace(prob=prob * c.prob)) for c in offered]
+            frontier = frontier or [(newest, Child(0.0, 0, 0))]
+            frontier.remove(best := max(frontier, key=lambda edge: edge[1].prob))
+            parent, (prob, token, place, state) = best
+            following = place == last
             out[request, newest], trees.parents[slot, newest + 1] = token, parent
             depths.append(depths[parent] + 1)
             ancestors.append(ancestors[parent] | 2 << newest)
@@ -399,7 +433,8 @@ def grow_trees(
     out: torch.Tensor,
     stats: PlanStats,
     penalties: Penalties | None = None,
+    guides: Guides | None = None,
 ) -> None:
     """Write `trees` and their tokens. A request that needs a chain keeps its `out`."""
     run = grow_trees_triton if out.is_cuda else grow_trees_reference
-    run(candidates, found, matches, requests, trees, out, stats, penalties)
+    run(candidates, found, matches, requests, trees, out, stats, penalties, guides)

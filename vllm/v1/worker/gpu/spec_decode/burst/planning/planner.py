@@ -4,12 +4,15 @@ import torch
 
 from vllm.model_executor.drafters.bigram import BigramHead, BigramKind, Shortlist
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.spec_decode.burst.guides import TreeGrammarOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import (
     PlanStats,
     Requests,
     grow_trees,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.planning.guides import MAX_VOCAB, Guides
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import Texts
 from vllm.v1.worker.gpu.spec_decode.burst.planning.runners_up import (
     RunnersUpSource,
@@ -41,6 +44,9 @@ class Planner:
 
     def add_request(self, slot: int) -> None:
         """Forget what is kept about the slot's last request."""
+
+    def take_grammars(self, output: GrammarOutput | None) -> None:
+        """Learn where each request's grammar stood before this step's tokens."""
 
     def refresh_requests(self, sampler: Sampler) -> None:
         if self.trees:
@@ -78,6 +84,9 @@ class DraftPlanner(Planner):
             self.continuation = ContextLookup(self.tokens, states.vocab_size, masks)
         self.bigram = BigramSource(self.continuation.result.tokens)
         self.runners_up: RunnersUpSource | None = None
+        self.guides: Guides | None = None
+        if trees and states.vocab_size <= MAX_VOCAB:
+            self.guides = Guides(states.all_token_ids.gpu, states.vocab_size, states.device)
         # With neither lookup nor spare drafts nor trees, the draft's chain stands.
         self.is_needed = bool(has_lookup or trees or max_drafts > depth)
 
@@ -89,6 +98,11 @@ class DraftPlanner(Planner):
     def add_request(self, slot: int) -> None:
         for source in self.drafter, self.bigram, self.continuation:
             source.add_request(slot)
+
+    def take_grammars(self, output: GrammarOutput | None) -> None:
+        if self.guides:
+            update = output.guides if isinstance(output, TreeGrammarOutput) else None
+            self.guides.update(update, self.states.req_id_to_index)
 
     def record_candidates(self, scores: torch.Tensor | Shortlist) -> None:
         if self.trees:
@@ -129,4 +143,5 @@ class DraftPlanner(Planner):
                 self.tokens[: len(drafts)],
                 PlanStats(num_sampled, trees.counts, histogram, masks),
                 trees.penalties,
+                self.guides,
             )

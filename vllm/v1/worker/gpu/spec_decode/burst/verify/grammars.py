@@ -1,13 +1,14 @@
 """Sends trees to the scheduler, which has the grammars, and applies their masks."""
 
-from itertools import groupby
-
 import numpy as np
 import torch
 
 from vllm.triton_utils import triton
+from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.spec_decode.burst.guides import TreeGrammarOutput
 from vllm.v1.spec_decode.burst.messages import SKIP_SHIFT
 from vllm.v1.worker.gpu import structured_outputs
+from vllm.v1.worker.gpu.buffer_utils import UvaBufferPool
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 
@@ -31,7 +32,13 @@ class TreeDraftsHandler(DraftTokensHandler):
 
 
 class NodeMaskWorker(structured_outputs.StructuredOutputsWorker):
-    """Takes a mask for each scheduled node, where vLLM takes K + 1 for each request."""
+    """Takes masks that nodes share, where vLLM takes K + 1 for each request."""
+
+    def __init__(self, vocab_size: int, mask_stride: int):
+        super().__init__(vocab_size, mask_stride)
+        self.mask_rows = UvaBufferPool(1, torch.int32)
+        # The runner leaves the step's message here, since vLLM passes on only a part.
+        self.output: GrammarOutput | None = None
 
     def apply_grammar_bitmask(
         self,
@@ -40,19 +47,21 @@ class NodeMaskWorker(structured_outputs.StructuredOutputsWorker):
         grammar_req_ids: list[str],
         grammar_bitmask: np.ndarray,
     ) -> None:
-        if len(grammar_req_ids) != len(grammar_bitmask):  # vLLM has filled these.
+        if not isinstance(self.output, TreeGrammarOutput):  # vLLM has filled these.
             arguments = logits, input_batch, grammar_req_ids, grammar_bitmask
             return super().apply_grammar_bitmask(*arguments)
         indices = {req_id: index for index, req_id in enumerate(input_batch.req_ids)}
-        places = [
-            indices[req_id] * self.mask_stride + node
-            for req_id, nodes in groupby(grammar_req_ids)
-            for node, _ in enumerate(nodes)
-        ]
-        masks, width = (
-            self.grammar_bitmask.copy_to_uva(grammar_bitmask),
-            logits.shape[1],
-        )
+        places: list[int] = []
+        rows: list[int] = []
+        for req_id, nodes in zip(grammar_req_ids, self.output.rows, strict=True):
+            first = indices[req_id] * self.mask_stride
+            places += [first + node for node in nodes]
+            rows += nodes.values()
+        if not places:
+            return
+        distinct = self.grammar_bitmask.copy_to_gpu(grammar_bitmask)
+        masks = distinct.index_select(0, self.mask_rows.copy_to_uva(rows))
+        width = logits.shape[1]
         # The kernel skips the nodes that the budget has cut.
         structured_outputs._apply_grammar_bitmask_kernel[
             lambda meta: (len(places), triton.cdiv(width, meta["BLOCK_SIZE"]))
