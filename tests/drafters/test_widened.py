@@ -1,11 +1,21 @@
 """The benchmarks' widened pair computes what the small pair does."""
 
+import json
+
 import torch
+import xgrammar
 from safetensors.torch import load_file, save_file
-from transformers import LlamaConfig, LlamaForCausalLM, MistralForCausalLM
+from transformers import (
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+    MistralForCausalLM,
+)
 
 from benchmarks import widened
+from benchmarks.serving_schemas import REPLY_SCHEMA, widen_tokenizer
 from tests.support import relative_error, tiny
+from tests.support.grammars import tokens_of, train_tokenizer
 from tests.support.oracle import Oracle
 
 WIDE = dict(
@@ -41,3 +51,26 @@ def test_logits_of_target_and_draft(draft, tmp_path):
     for folder in (wide_draft, tmp_path / "deeper"):
         ours = Oracle(target, folder).draft_logits(text, 20, 7)
         assert relative_error(ours[:, : tiny.VOCAB], expected) < 1e-4
+
+
+def test_added_tokens_have_names_that_only_free_text_allows(tmp_path):
+    (small := train_tokenizer()).save_pretrained(tmp_path)
+    wide = AutoTokenizer.from_pretrained(
+        widen_tokenizer(tmp_path, tmp_path / "w", 1024)
+    )
+    text = '{"steps": [{"explanation": "red\u4e00'
+    assert wide.encode(text) == small.encode(text) and len(wide) == 1024
+    info = xgrammar.TokenizerInfo.from_huggingface(wide)
+    assert info.special_token_ids == [] and info.stop_token_ids == [small.eos_token_id]
+    compiler, masks = xgrammar.GrammarCompiler(info), []
+    matcher = xgrammar.GrammarMatcher(
+        compiler.compile_json_schema(json.dumps(REPLY_SCHEMA))
+    )
+    for part in text.partition('"red'):
+        assert matcher.accept_string(part)
+        matcher.fill_next_token_bitmask(
+            mask := xgrammar.allocate_token_bitmask(1, 1024)
+        )
+        masks.append([t for t in tokens_of(mask.numpy()) if t >= len(small)])
+    assert all(b'"' in info.decoded_vocab[token] for token in masks[0])
+    assert len(masks[1]) > 300

@@ -22,12 +22,14 @@ from vllm.v1.core.sched.burst.budget import Budget
 SCHEMA = {"type": "array", "items": {"type": "string", "pattern": "^[a-d]{7}$"}}
 TOOL = {"begin": "ab", "content": {"type": "regex", "pattern": "[cd]{3}"}, "end": "a"}
 TOOLS = {"type": "triggered_tags", "triggers": ["ab"], "tags": [TOOL]}
+FORCED = "Nothing drafts this, "
 GRAMMARS = {
     "regex": dict(regex="(a[bc]|b[cd]|c[da]|d[ab]){9}"),
     "schema": dict(json=SCHEMA | {"minItems": 2, "maxItems": 2}),
     "tools": dict(
         structural_tag=json.dumps({"type": "structural_tag", "format": TOOLS})
     ),
+    "forced": dict(json={"enum": [FORCED + "a", FORCED + "b"]}),
     "none": None,
 }
 
@@ -55,7 +57,8 @@ def decode(llm):
         )
         for seed, fields in enumerate(GRAMMARS.values())
     ]
-    prompts = [[token % 256 for token in text] for text in tiny.prompts(5, 6, 7, 8)]
+    texts = tiny.prompts(5, 6, 7, 8, 9)
+    prompts = [[token % 256 for token in text] for text in texts]
     return dict(zip(GRAMMARS, generate(llm, prompts, params), strict=True))
 
 
@@ -72,14 +75,18 @@ def llm(predictable_pair, tokenizer, plain, request, monkeypatch):
     monkeypatch.setattr(Budget, "rows", lambda _, load, *__: load.num_reqs * 20)
     target, draft = predictable_pair
     options = dict(dtype="float32", tokenizer=tokenizer, async_scheduling=request.param)
-    with engine(target, dflash(draft, 4), **options) as llm:
+    with engine(target, dflash(draft, 4), graphs=request.param, **options) as llm:
         yield llm
 
 
 def test_grammars_in_one_batch(llm, plain, steps):  # noqa: F811
     outputs = decode(llm)
     assert tokens_of(outputs) == tokens_of(plain)
+    forced = outputs.pop("forced").request_id
     assert_trees_were_accepted(outputs, steps)
+    assert max(len(step[forced][1]) for step in steps if forced in step) > 8
+    guides = llm.llm_engine.engine_core.engine_core.scheduler.node_masks.guides.guides
+    assert sum(bool(guide.masks) for guide in guides.values()) == 1
 
 
 @pytest.mark.parametrize("backend", ["guidance", "outlines"])

@@ -18,10 +18,10 @@ from tests.kernels.compile_moe import compile_moe_kernels
 from tests.kernels.test_block_layout import make_inputs
 from tests.kernels.test_cache_write import write_inputs
 from tests.kernels.test_children import KINDS, block_inputs
+from tests.kernels.test_guides import no_guides
 from tests.kernels.test_lookup import lookup_inputs
 from tests.kernels.test_next_pass import pass_inputs
 from tests.kernels.test_select_path import path_inputs_of
-from tests.kernels.test_guides import no_guides
 from tests.kernels.test_tree import (
     allot_inputs,
     empty_emission,

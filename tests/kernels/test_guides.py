@@ -24,7 +24,7 @@ def grammars():
 
 
 def guided_step(grammars, text, inputs):
-    """Slots 2 and 0 have just written the end of `text`, which the host has not seen."""
+    """Slots 2 and 0 have just written the end of `text`, unseen by the host."""
     tokens, guides, stats = grammars.tokenizer.encode(text), no_guides(), empty_stats()
     requests = [grammars.request(name, json=SCHEMA) for name in "ab"]
     for request in requests:
@@ -40,8 +40,10 @@ def guided_step(grammars, text, inputs):
 
 
 def random_inputs(grammars, seed, by_parent=False):
-    """Candidates are drawn from the tokens of JSON, so that some of them are allowed."""
-    candidates, found, *_ = inputs = plan_inputs(seed, 5, 15, NODES, by_parent=by_parent)
+    """Candidates are drawn from the tokens of JSON, so that some are allowed."""
+    candidates, found, *_ = inputs = plan_inputs(
+        seed, 5, 15, NODES, by_parent=by_parent
+    )
     usual = set(grammars.tokenizer.encode(json.dumps(SAMPLE, indent=1)))
     usual = torch.tensor(sorted(usual), device=DEVICE)[torch.randperm(len(usual))]
     candidates.tokens.copy_(usual[candidates.tokens])

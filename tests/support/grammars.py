@@ -7,6 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from benchmarks.serving_schemas import object_of
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.burst.grammars import NodeMasks
@@ -17,13 +18,6 @@ from vllm.v1.structured_output.utils import allocate_token_bitmask
 
 VOCAB, STOP = 352, 0
 SAMPLE = {"name": "né €", "tags": ["red", "green"], "size": {"width": -1.5, "ok": True}}
-
-
-def object_of(**properties):
-    fields = dict(required=list(properties), additionalProperties=False)
-    return dict(type="object", properties=properties, **fields)
-
-
 SCHEMA = object_of(
     name={"type": "string"},
     tags={"type": "array", "items": {"enum": ["red", "green"]}},

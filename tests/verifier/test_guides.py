@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from benchmarks.serving_schemas import object_of
 from tests.support.grammars import (
     SAMPLE,
     SCHEMA,
@@ -12,7 +13,6 @@ from tests.support.grammars import (
     VOCAB,
     Grammars,
     allowed_after,
-    object_of,
     tokens_of,
 )
 from vllm.v1.core.sched.burst import guides

@@ -46,11 +46,16 @@ class NodeMasks:
         self.words = self.scratch.numpy()[0].view(np.uint32)
 
     def fill(self, trees: list[tuple[Request, list[int]]]) -> TreeGrammarOutput:
-        distinct: dict[int, tuple[int, bytes]] = {}  # Equal masks are mostly one object.
+        distinct: dict[
+            int, tuple[int, bytes]
+        ] = {}  # Equal masks are mostly one object.
         rows, cursors = [], {}
         for request, drafts in trees:
             bounds = self.manager._get_constraint_bounds(request, ())
-            is_reasoning, cursor = bounds.constraint_start > 0, self.guides.follow(request)
+            is_reasoning, cursor = (
+                bounds.constraint_start > 0,
+                self.guides.follow(request),
+            )
             if cursor and not is_reasoning:
                 cursors[request.request_id] = cursor
             if cursor and not is_reasoning and cursor.guide.masks is not None:
@@ -115,7 +120,10 @@ class NodeMasks:
         """Take the guide through the tree, and ask the grammar only of new states."""
         assert request.sampling_params is not None
         automaton, spellings = cursor.guide.automaton, self.guides.spellings
-        stops, grammar = request.sampling_params.all_stop_token_ids, _grammar_of(request)
+        stops, grammar = (
+            request.sampling_params.all_stop_token_ids,
+            _grammar_of(request),
+        )
 
         def ask(node: int, state: int) -> bytes | None:
             path: list[int] = []

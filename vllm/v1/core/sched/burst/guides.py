@@ -148,7 +148,8 @@ class GuideCache:
         assert isinstance(backend, XgrammarBackend)
         # Only a compiled grammar shows its vocabulary. This one has the special tokens.
         compiled = backend.full_vocab_compiler.compile_grammar('root ::= "a"')
-        self.spellings = compiled.tokenizer_info.decoded_vocab
+        # xgrammar's own subclass of `bytes` would burden the garbage collector.
+        self.spellings = list(map(bytes, compiled.tokenizer_info.decoded_vocab))
         self.spellings += [b""] * (backend.vocab_size - len(self.spellings))
         for token in compiled.tokenizer_info.stop_token_ids:
             self.spellings[token] = b""

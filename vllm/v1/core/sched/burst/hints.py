@@ -4,7 +4,6 @@ A grammar forces bytes and not tokens, and JSON allows whitespace between them. 
 hint is the first token of the text as it is usually written, and is never certain.
 """
 
-from collections import Counter
 from functools import lru_cache
 
 from vllm.tokenizers import TokenizerLike
@@ -31,7 +30,9 @@ def _ways(edges: dict[int, int]) -> list[int]:
 def _usual_text(automaton: Automaton, state: int, text: bytes) -> bytes:
     """Go on after `text` up to the next choice, spaced as `json.dumps` would."""
     state = automaton.follow(state, text)
-    while len(text) < TEXT_SIZE and 0 < len(edges := automaton.edges[state]) <= MAX_BYTES:
+    while (
+        len(text) < TEXT_SIZE and 0 < len(edges := automaton.edges[state]) <= MAX_BYTES
+    ):
         ways = _ways(edges)
         if text[-1] in SEPARATORS and SPACE in edges:
             byte = SPACE
@@ -71,7 +72,7 @@ class Hinter:
         for text, weight in texts:
             if (token := self.first_token(text)) is not None:
                 weights[token] = weights.get(token, 0.0) + weight
-        return Counter(weights).most_common(NUM_HINTS)
+        return sorted(weights.items(), key=lambda hint: -hint[1])[:NUM_HINTS]
 
     def _first_token(self, text: bytes) -> int | None:
         """There is none inside a character, or if the tokenizer adds a space."""

@@ -21,6 +21,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.guides import (
     GuideTensors,
     enter_guide,
     guide_children,
+    has_guide,
     unpack_child,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import uniform
@@ -173,13 +174,15 @@ def _children(
 
 
 @triton.jit
-def _grow_trees_kernel(
+def _grow_tree(
+    request: tl.tensor,
+    slot: tl.tensor,
     candidates: Candidates,
-    found_ptr: tl.tensor,  # [requests, NODES - 1] the lookup's tokens
-    matches_ptr: tl.tensor,  # [requests] the length of its match, 0 for none
+    found_ptr: tl.tensor,
+    matches_ptr: tl.tensor,
     requests: Requests,
     trees: Trees,
-    out_ptr: tl.tensor,  # out [requests, NODES - 1]
+    out_ptr: tl.tensor,
     stats: PlanStats,
     penalties: Penalties,  # or None
     guides: GuideTensors,  # or None
@@ -190,20 +193,8 @@ def _grow_trees_kernel(
     LANES: tl.constexpr,
     BY_PARENT: tl.constexpr,
 ) -> None:
-    request = tl.program_id(0).to(tl.int64)
-    slot = tl.load(requests.slots + request).to(tl.int64)
-    if slot < 0:
-        return
     node, child = tl.arange(0, LANES), tl.arange(0, CHILDREN)
     is_draft = (node > 0) & (node < NODES)
-    if tl.load(stats.num_sampled + request) == 0:
-        return
-    if tl.load(requests.is_chain + slot):
-        rates = tl.exp2(node * tl.log2(tl.full([], CHAIN_RATE, tl.float32)))
-        count_nodes(stats, slot, tl.where(node <= LENGTH, rates, 0.0), is_draft)
-        above = (tl.full([LANES], 2, tl.int64) << node.to(tl.int64)) - 1
-        store_shape(trees, slot, node, tl.maximum(node - 1, 0), node, above, NODES)
-        return
     temperature, seed = (
         tl.load(requests.temperature + slot),
         tl.load(requests.seeds + slot),
@@ -226,12 +217,11 @@ def _grow_trees_kernel(
     path_tokens, is_penalized = node_tokens, slot < 0
     if penalties is not None:
         is_penalized = has_penalty(penalties, slot)
-    # These are the newest node's state in its guide, which is 0 with none, and token.
+    # These are the newest node's state in its guide, which is 0 once lost, and token.
     state, token = tl.full([], 0, tl.int32), tl.full([], 0, tl.int32)
     if guides is not None:
         num_sampled = tl.load(stats.num_sampled + request)
         state, token = enter_guide(guides, slot, position, num_sampled)
-    is_guided = state > 0
     for newest in range(NODES - 1):
         tokens, probs, differs_from_draft, trust = _children(
             candidates,
@@ -285,7 +275,8 @@ def _grow_trees_kernel(
             newest + 1
         )
         token = tl.sum(tl.where(edge == taken, edge_tokens, 0))
-        state, token = unpack_child(token, is_guided)
+        if guides is not None:
+            state, token = unpack_child(token)
         tl.store(out_ptr + request * (NODES - 1) + newest, token)
         node_tokens = tl.where(is_next, token, node_tokens)
         on_path = is_next | ((line >> node.to(tl.int64) & 1) != 0)
@@ -293,6 +284,85 @@ def _grow_trees_kernel(
     store_shape(trees, slot, node, parents, depths, ancestors, NODES)
     count_nodes(stats, slot, likelihoods, is_draft)
     tl.store(stats.lookup_masks + slot, lookup_mask)
+
+
+@triton.jit
+def _grow_trees_kernel(
+    candidates: Candidates,
+    found_ptr: tl.tensor,  # [requests, NODES - 1] the lookup's tokens
+    matches_ptr: tl.tensor,  # [requests] the length of its match, 0 for none
+    requests: Requests,
+    trees: Trees,
+    out_ptr: tl.tensor,  # out [requests, NODES - 1]
+    stats: PlanStats,
+    penalties: Penalties,  # or None
+    guides: GuideTensors,  # or None
+    VOCAB: tl.constexpr,
+    LENGTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    NODES: tl.constexpr,
+    LANES: tl.constexpr,
+    BY_PARENT: tl.constexpr,
+) -> None:
+    request = tl.program_id(0).to(tl.int64)
+    slot = tl.load(requests.slots + request).to(tl.int64)
+    if slot < 0:
+        return
+    node = tl.arange(0, LANES)
+    is_draft = (node > 0) & (node < NODES)
+    if tl.load(stats.num_sampled + request) == 0:
+        return
+    if tl.load(requests.is_chain + slot):
+        rates = tl.exp2(node * tl.log2(tl.full([], CHAIN_RATE, tl.float32)))
+        count_nodes(stats, slot, tl.where(node <= LENGTH, rates, 0.0), is_draft)
+        above = (tl.full([LANES], 2, tl.int64) << node.to(tl.int64)) - 1
+        store_shape(trees, slot, node, tl.maximum(node - 1, 0), node, above, NODES)
+        return
+    # The loop is compiled twice. Were it shared, the compiler would compute each
+    # node's children in the guide's layouts too, for requests that have no guide.
+    is_guided = slot < 0
+    if guides is not None:
+        is_guided = has_guide(guides, slot)
+    if is_guided:
+        _grow_tree(
+            request,
+            slot,
+            candidates,
+            found_ptr,
+            matches_ptr,
+            requests,
+            trees,
+            out_ptr,
+            stats,
+            penalties,
+            guides,
+            VOCAB,
+            LENGTH,
+            COUNT,
+            NODES,
+            LANES,
+            BY_PARENT,
+        )
+    else:
+        _grow_tree(
+            request,
+            slot,
+            candidates,
+            found_ptr,
+            matches_ptr,
+            requests,
+            trees,
+            out_ptr,
+            stats,
+            penalties,
+            None,
+            VOCAB,
+            LENGTH,
+            COUNT,
+            NODES,
+            LANES,
+            BY_PARENT,
+        )
 
 
 def grow_trees_triton(

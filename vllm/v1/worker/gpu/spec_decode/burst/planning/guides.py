@@ -5,6 +5,7 @@ state before them, and the device goes on from there. A guide decides no output.
 """
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,11 @@ class Child(NamedTuple):
 
 
 @triton.jit
+def has_guide(guides: GuideTensors, slot: tl.tensor) -> tl.tensor:
+    return tl.load(guides.cursors + slot * 3) > 0
+
+
+@triton.jit
 def _pointers(guides: GuideTensors, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     table = tl.load(guides.cursors + slot * 3 + 1).to(tl.pointer_type(tl.int32))
     spellings = tl.load(guides.cursors + slot * 3 + 2).to(tl.pointer_type(tl.int32))
@@ -66,23 +72,21 @@ def _habit(
 def enter_guide(
     guides: GuideTensors, slot: tl.tensor, position: tl.tensor, num_sampled: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Follow the step's tokens, which end at `position`. Give the state and the last."""
+    """Follow the step's tokens up to `position`. Give the state and last token."""
     state = tl.load(guides.cursors + slot * 3).to(tl.int32)
-    token = tl.full([], 0, tl.int32)
-    if state > 0:
-        table, spellings = _pointers(guides, slot)
-        text = guides.texts + slot * guides.text_stride + position - num_sampled
-        token = tl.load(text).to(tl.int32)
-        for index in range(num_sampled):
-            previous, token = token, tl.load(text + index + 1).to(tl.int32)
-            kind = tl.load(table + state * ROW_SIZE + KIND)
-            tl.store(_habit(guides, slot, kind, previous), token, kind > 0)
-            is_known = (token >= 0) & (token < guides.vocab)
-            first = tl.load(spellings + token, is_known, 0)
-            for at in range(first, tl.load(spellings + token + 1, is_known, 0)):
-                byte = tl.load(spellings + at)
-                state = tl.maximum(tl.load(table + state * ROW_SIZE + byte), 0)
-        tl.debug_barrier()  # One thread has stored the habits, and all will load them.
+    table, spellings = _pointers(guides, slot)
+    text = guides.texts + slot * guides.text_stride + position - num_sampled
+    token = tl.load(text).to(tl.int32)
+    for index in range(num_sampled):
+        previous, token = token, tl.load(text + index + 1).to(tl.int32)
+        kind = tl.load(table + state * ROW_SIZE + KIND)
+        tl.store(_habit(guides, slot, kind, previous), token, kind > 0)
+        is_known = (token >= 0) & (token < guides.vocab)
+        first = tl.load(spellings + token, is_known, 0)
+        for at in range(first, tl.load(spellings + token + 1, is_known, 0)):
+            byte = tl.load(spellings + at)
+            state = tl.maximum(tl.load(table + state * ROW_SIZE + byte), 0)
+    tl.debug_barrier()  # One thread has stored the habits, and all will load them.
     return state, token
 
 
@@ -135,8 +139,8 @@ def guide_children(
 
 
 @triton.jit
-def unpack_child(child: tl.tensor, is_guided: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    state = tl.where(is_guided, tl.maximum(child, 0) >> TOKEN_BITS, 0)
+def unpack_child(child: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    state = tl.maximum(child, 0) >> TOKEN_BITS
     return state, child - (state << TOKEN_BITS)
 
 
@@ -183,7 +187,7 @@ class Guides:
         if not (state := int(self.tensors.cursors[slot, 0])):
             return state, 0
         text = self.tensors.texts[slot, position - num_sampled : position + 1].tolist()
-        for previous, token in zip(text, text[1:], strict=False):
+        for previous, token in pairwise(text):
             if kind := int(self.in_use[slot][state, layout.KIND]):
                 self._habit(slot, kind, previous).fill_(token)
             state = max(self._follow(slot, state, self._spell(token)), layout.LOST)

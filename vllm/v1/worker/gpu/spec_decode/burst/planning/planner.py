@@ -86,7 +86,9 @@ class DraftPlanner(Planner):
         self.runners_up: RunnersUpSource | None = None
         self.guides: Guides | None = None
         if trees and states.vocab_size <= MAX_VOCAB:
-            self.guides = Guides(states.all_token_ids.gpu, states.vocab_size, states.device)
+            self.guides = Guides(
+                states.all_token_ids.gpu, states.vocab_size, states.device
+            )
         # With neither lookup nor spare drafts nor trees, the draft's chain stands.
         self.is_needed = bool(has_lookup or trees or max_drafts > depth)
 
