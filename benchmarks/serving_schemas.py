@@ -23,10 +23,7 @@ REPLY_SCHEMA = object_of(
 )
 # These are the `SamplingParams` of such a request, and what its prompt ends with.
 WITH_SCHEMA = {"structured_outputs": StructuredOutputsParams(json=REPLY_SCHEMA)}
-INSTRUCTION = (
-    '\n\nReply in JSON: {"steps": [{"explanation": ..., "output": ...}], '
-    '"final_answer": ...}'
-)
+INSTRUCTION = f"\n\nReply in JSON with this schema: {json.dumps(REPLY_SCHEMA)}"
 FIRST_IDEOGRAPH = 0x4E00
 
 

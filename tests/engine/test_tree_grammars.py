@@ -29,8 +29,8 @@ GRAMMARS = {
     "tools": dict(
         structural_tag=json.dumps({"type": "structural_tag", "format": TOOLS})
     ),
-    "forced": dict(json={"enum": [FORCED + "a", FORCED + "b"]}),
     "none": None,
+    "forced": dict(json={"enum": [FORCED + "a", FORCED + "b"]}),
 }
 
 
