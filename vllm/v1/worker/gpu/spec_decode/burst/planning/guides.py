@@ -103,24 +103,29 @@ def guide_children(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Give the allowed children, each packed with its state, and their probabilities.
 
-    Hints and the habit take the places of the draft's last candidates.
+    Hints and the habit take the places of the draft's last candidates, unless they are
+    among its earlier ones or are the lookup's token.
     """
     table, spellings = _pointers(guides, slot)
     row, child = table + state * ROW_SIZE, tl.arange(0, CHILDREN)
-    kind, hint = tl.load(row + KIND), child - (CHILDREN - 2 - NUM_HINTS)
-    is_hint, is_habit = (hint >= 0) & (hint < NUM_HINTS), hint == NUM_HINTS
-    habit = tl.load(_habit(guides, slot, kind, previous), kind > 0, -1)
-    added = tl.where(is_habit, habit, tl.load(row + HINTS + hint, is_hint, -1))
-    weights = tl.load(row + WEIGHTS + hint, is_hint, 0).to(tl.float32, bitcast=True)
-    weights = tl.where(is_habit, HABIT_WEIGHT, weights) * scale
-
-    given = tl.maximum(probs, 0.0)
-    ids = tl.where(added >= 0, added, tl.where(probs >= 0, tokens, -1))
-    parts = tl.where(ids[:, None] == tokens[None, :], given[None, :], 0.0)
-    parts += tl.where(ids[:, None] == added[None, :], weights[None, :], 0.0)
-    turn = (child + 1) % CHILDREN  # Of equal tokens, the lookup's or the first stays.
-    is_twin = (ids[:, None] == ids[None, :]) & (turn[None, :] < turn[:, None])
-    exists = (tl.max(is_twin.to(tl.int32), 1) == 0) & (ids >= 0) & (ids < guides.vocab)
+    kind, given = tl.load(row + KIND), tl.maximum(probs, 0.0)
+    ids, weights = tl.where(probs >= 0, tokens, -1), given
+    if kind > 0:
+        for hint in tl.static_range(NUM_HINTS + 1):
+            if hint < NUM_HINTS:
+                token = tl.load(row + HINTS + hint)
+                weight = tl.load(row + WEIGHTS + hint).to(tl.float32, bitcast=True)
+            else:
+                token = tl.load(_habit(guides, slot, kind, previous))
+                weight = tl.full([], HABIT_WEIGHT, tl.float32)
+            place = CHILDREN - 2 - NUM_HINTS + hint
+            is_twin = ids == token
+            stays = is_twin & ((child <= place) | (child == CHILDREN - 1))
+            takes = (child == place) & (token >= 0) & (tl.max(stays.to(tl.int32)) == 0)
+            ids = tl.where(takes, token, tl.where(is_twin & ~stays, -1, ids))
+            weights = tl.where(takes, 0.0, weights)
+            weights += tl.where(takes | stays, weight * scale, 0.0)
+    exists = (ids >= 0) & (ids < guides.vocab)
 
     first = tl.load(spellings + ids, exists, 0)
     size = tl.load(spellings + ids + 1, exists, 0) - first
@@ -131,7 +136,7 @@ def guide_children(
         after = tl.load(table + states * ROW_SIZE + byte, goes_on, 0)
         states = tl.where(goes_on, after, states)
 
-    weights = tl.where(states >= 0, tl.sum(parts, 1), 0.0)
+    weights = tl.where(states >= 0, weights, 0.0)
     others = tl.where(kind > 0, OTHERS_WEIGHT * scale, 1 - tl.sum(given))
     total = tl.sum(weights) + tl.maximum(others, 1e-4)
     packed = tl.where(states >= 0, states << TOKEN_BITS | ids, 0)
@@ -207,20 +212,24 @@ class Guides:
         hints.append(int(self._habit(slot, kind, previous)) if kind else -1)
         weights = row[layout.WEIGHTS : layout.KIND].view(torch.float32).tolist()
         weights = [scale * weight for weight in (*weights, HABIT_WEIGHT.value)]
-        added = map(Child, weights, hints, range(last - len(hints), last))
-        everything = [child for child in (*offered, *added) if child.token >= 0]
-        tokens = {child.place: child.token for child in everything}
-        allowed: dict[int, Child] = {}
-        for place in sorted(tokens, key=lambda place: (place < last, place)):
-            text = self._spell(token := tokens[place])
+        children = {child.place: child for child in offered}
+        for hint in map(Child, weights, hints, range(last - len(hints), last)):
+            if hint.token < 0:
+                continue
+            for twin in [x for x in children.values() if x.token == hint.token]:
+                del children[twin.place]
+                if not hint.place < twin.place < last:
+                    hint = twin._replace(prob=twin.prob + hint.prob)
+            children[hint.place] = hint
+        allowed = []
+        for _, child in sorted(children.items()):
+            text = self._spell(child.token)
             if text and (after := self._follow(slot, state, text)) >= 0:
-                weight = sum(child.prob for child in everything if child.token == token)
-                allowed.setdefault(token, Child(weight, token, place, after))
+                allowed.append(child._replace(state=after))
         unoffered = 1 - sum(child.prob for child in offered)
         total = max(OTHERS_WEIGHT.value * scale if kind else unoffered, 1e-4)
-        total += sum(child.prob for child in allowed.values())
-        in_order = sorted(allowed.values(), key=lambda child: child.place)
-        return [child._replace(prob=child.prob / total) for child in in_order]
+        total += sum(child.prob for child in allowed)
+        return [child._replace(prob=child.prob / total) for child in allowed]
 
     def _habit(self, slot: int, kind: int, previous: int) -> torch.Tensor:
         return self.tensors.habits[slot, (kind * 97 + previous) % NUM_HABITS.value]
