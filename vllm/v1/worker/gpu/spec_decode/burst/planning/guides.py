@@ -173,10 +173,11 @@ class Guides:
             if was_used:
                 self.tensors.cursors.zero_()
             return
+        # A message's buffer may be used again, and a CPU's tensor would share it.
         if update.spellings is not None:
-            self.spellings = async_tensor_h2d(update.spellings, self.device)
+            self.spellings = async_tensor_h2d(update.spellings.copy(), self.device)
         for number, table in update.tables.items():
-            self.tables[number] = async_tensor_h2d(table, self.device)
+            self.tables[number] = async_tensor_h2d(table.copy(), self.device)
         self.tables = {n: self.tables[n] for n, _ in update.states.values()}
         cursors = np.zeros(self.tensors.cursors.shape, dtype=np.int64)
         for req_id, (number, state) in update.states.items():

@@ -60,7 +60,7 @@ class NodeMaskWorker(structured_outputs.StructuredOutputsWorker):
         if not places:
             return
         distinct = self.grammar_bitmask.copy_to_gpu(grammar_bitmask)
-        masks = distinct.index_select(0, self.mask_rows.copy_to_uva(rows))
+        masks = distinct.index_select(0, self.mask_rows.copy_to_gpu(np.array(rows)))
         width = logits.shape[1]
         # The kernel skips the nodes that the budget has cut.
         structured_outputs._apply_grammar_bitmask_kernel[
