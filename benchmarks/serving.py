@@ -22,6 +22,7 @@ from benchmarks.engine_process import EngineProcess, runner_of
 from benchmarks.plain_steps import STEP_BATCHES, plain_steps_ms
 from benchmarks.report import Report
 from benchmarks.serving_load import serve_without_stalls, warm_up
+from benchmarks.serving_schemas import INSTRUCTION
 from benchmarks.serving_sides import (
     LOADS,
     LONG_PROMPT,
@@ -78,6 +79,9 @@ def start(pair, side, target, spec, is_public=False):
         kv_cache_memory_bytes=pair.cache_gib << 30,
         kernel_config=dict(enable_jit_warmup=False, enable_cutedsl_warmup=False),
     )
+    if any(case.prompts == "schema" for case in pair.cases):
+        tokenizer = str(target.with_name("tokenizer"))
+        options |= dict(tokenizer=tokenizer, skip_tokenizer_init=False)
     if is_public:
         target, options["load_format"] = target.with_name("public"), "dummy"
     return EngineProcess(
@@ -97,13 +101,18 @@ def choose_prompts(gsm8k, spec_bench, tokenizer):
         return random.Random(0).sample(short, len(short))
 
     tasks = read_prompts(gsm8k, spec_bench)
-    maths = encoded(tasks.pop(("GSM8K", "")))
-    others = encoded([text for texts in tasks.values() for text in texts])
-    mixed = [prompt for pair in zip(maths, others, strict=False) for prompt in pair]
+    sums, others = tasks.pop(("GSM8K", "")), [*chain(*tasks.values())]
+
+    def alternating(ending):
+        both = (encoded([text + ending for text in texts]) for texts in (sums, others))
+        return [*chain(*zip(*both, strict=False))]
+
+    mixed = alternating("")
     history = [*chain(*mixed[2:])]
     return {
         "mixed": mixed,
-        "warm-up": maths[len(others) :],
+        "schema": alternating(INSTRUCTION),
+        "warm-up": encoded(sums)[len(mixed) // 2 :],
         "editing": encoded(editing_prompts(tasks["Spec-Bench", "summarization"])),
         # Each is a long conversation of other prompts, and then one of the first two.
         "long": [

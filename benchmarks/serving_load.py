@@ -40,7 +40,11 @@ def serve(llm, prompts, case, stop, stall=float("inf")):
     while len(finished) < case.num_requests and not has_stalled:
         for index, prompt in islice(waiting, case.concurrency - len(opened)):
             params = SamplingParams(
-                max_tokens=MAX_TOKENS, seed=index, **ending, **SAMPLING[case.sampling]
+                max_tokens=MAX_TOKENS,
+                seed=index,
+                detokenize=False,
+                **ending,
+                **SAMPLING[case.sampling],
             )
             opened[index] = time.perf_counter()
             engine.add_request(str(index), {"prompt_token_ids": prompt}, params)

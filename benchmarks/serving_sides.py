@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import widened, widened_hybrid
+from benchmarks.serving_schemas import WITH_SCHEMA, widen_tokenizer
 from benchmarks.verify import SAMPLINGS
 from vllm.model_executor.drafters.shipped import shipped_config
 
@@ -23,7 +24,7 @@ class Side(NamedTuple):
     # None is plain decoding.
     spec: dict | None
     compilation: dict | None = None
-    prompts: tuple[str, ...] = ("mixed", "editing", "long")
+    prompts: tuple[str, ...] = ("mixed", "schema", "editing", "long")
     is_ours: bool = False
     options: dict | None = None  # These are laid over the pair's engine options.
     loads: tuple[int, ...] | None = None  # If given, it serves only so many at a time.
@@ -36,8 +37,9 @@ class Case(NamedTuple):
     prompts: str = "mixed"
 
     def __str__(self):
-        prompts = {"mixed": "", "editing": ", editing", "long": ", 32k-token prompts"}
-        return f"concurrency {self.concurrency}, {self.sampling}{prompts[self.prompts]}"
+        kinds = {"editing": ", editing", "long": ", 32k-token prompts"}
+        prompts = kinds.get(self.prompts, "")
+        return f"concurrency {self.concurrency}, {self.sampling}{prompts}"
 
 
 class Pair(NamedTuple):
@@ -62,6 +64,7 @@ SAMPLING = {
     "temperature 1": SAMPLINGS["top-p"],
     "repetition penalty": SAMPLED | {"repetition_penalty": 1.05},
     "presence penalty": SAMPLED | {"presence_penalty": 1.5},
+    "JSON schema": SAMPLED | WITH_SCHEMA,
 }
 PENALTIES = "repetition", "presence"
 FP8_DRAFT = {"quantization": "fp8"}
@@ -114,6 +117,7 @@ CASES = [
     *load_cases(LOADS),
     Case(1, "temperature 1", 10),
     *(Case(n, f"{x} penalty", LOADS[n]) for x in PENALTIES for n in (1, 8)),
+    *(Case(n, "JSON schema", LOADS[n], "schema") for n in (1, 8)),
     EDITING_CASE,
     Case(1, "sampled", 2, "long"),
 ]
@@ -128,6 +132,7 @@ def make_dense(source, home):
         mask = small["dflash_config"]["mask_token_id"]
         shape = widened.QWEN3_8B | {"max_position_embeddings": MAX_MODEL_LEN}
         home.mkdir(parents=True, exist_ok=True)
+        widen_tokenizer(source, home / "tokenizer", shape["vocab_size"])
         widened.widen_target(source, target, mask, "cuda", shape)
         widened.widen_draft(spec["model"], draft, "cuda", shape)
         torch.cuda.empty_cache()
