@@ -1,5 +1,10 @@
 """Trees from drafts that make one token a pass: MTP, EAGLE and `draft_model`."""
 
+from itertools import cycle
+from statistics import median
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -22,10 +27,16 @@ from tests.support.feature_drafts import (
     DenseMiMo,
     Standalone,
     check_passes,
+    passes_of,
     predictable,
     record_passes,
 )
 from tests.support.requests import seeded
+from vllm.config.burst.plan import get_plan
+from vllm.platforms.portable.attention import PortableAttentionBuilder
+from vllm.v1.core.sched.burst import controller
+from vllm.v1.core.sched.burst.pass_scheduler import PassController
+from vllm.v1.worker.gpu.spec_decode.burst.drafting import pass_count
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import TreeAttention
 
 SMALL = dict(skip_tokenizer_init=True, max_model_len=208, max_num_batched_tokens=64)
@@ -43,11 +54,19 @@ PARAMS = [
 
 
 def serve(llm, oracle, tolerance=5e-3):
-    """Give the replies, once every draft made on the way has been checked."""
+    """Give the replies, once every draft made on the way has been checked.
+
+    Under the auto budget, the number of passes changes from step to step.
+    """
     assert llm.collective_rpc("has_trees") == [True]
     llm.collective_rpc("count_replays")
     [drafted] = llm.collective_rpc(record_passes)
-    outputs = generate(llm, PROMPTS, PARAMS)
+    plan = get_plan(llm.llm_engine.vllm_config.speculative_config)
+    counts = [min(count, plan.depth) for count in (3, 1, 3, 2, 2, 1, 1, 3)]
+    with patch.object(PassController, "num_passes", side_effect=cycle(counts)):
+        outputs = generate(llm, PROMPTS, PARAMS)
+    expected = set(counts) if plan.has_auto_budget else {plan.depth}
+    assert {passes_of(each[-1]) for each in drafted} == expected
     assert check_passes(oracle, outputs, drafted, tolerance) >= 5
     assert llm.collective_rpc("take_replays")[0]["draft"] > 0
     return replies(outputs)
@@ -80,6 +99,46 @@ def test_mtp_on_plain_attention(mimo, mimo_replies, depth, budget):
         assert serve(llm, mimo) == mimo_replies
         [managers] = llm.collective_rpc(later_pass_graphs)
         assert any(managers) == (depth > 1)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("in_place", [True, False], ids=["one graph", "host metadata"])
+def test_the_budget_drops_passes_that_take_too_long(
+    mimo, mimo_replies, in_place, monkeypatch
+):
+    """The clock moves only in the target's pass, and far more in a later draft pass."""
+    name = "supports_draft_decode_metadata_update"
+    monkeypatch.setattr(PortableAttentionBuilder, name, in_place)
+    monkeypatch.setattr("vllm.v1.core.sched.burst.budget.ROUND_STEPS", 8)
+    spec = mtp(speculator_options=UNROUNDED)
+    with engine(mimo.served_folder(), spec, our_mtp(mimo), graphs=True, **SMALL) as llm:
+        [drafted], [runner] = map(llm.collective_rpc, (record_passes, runner_of))
+        now, speculator = [1.0], runner.speculator
+        assert speculator.supports_decode_metadata_update == in_place
+
+        def slowed(call, seconds):
+            def run(*args, **named):
+                now[0] += seconds
+                return call(*args, **named)
+
+            return run
+
+        runner.sample = slowed(runner.sample, 0.01)
+        speculator._pass = slowed(speculator._pass, 0.02)
+        clock = SimpleNamespace(perf_counter=lambda: now[0])
+        with (
+            patch.object(controller, "time", clock),
+            patch.object(pass_count, "time", clock),
+        ):
+            outputs = generate(llm, PROMPTS[:1], greedy(100))
+        assert replies(outputs)[0][:24] == mimo_replies[0]
+        check_passes(mimo, outputs, drafted, 5e-3)
+        counts = [passes_of(each[-1]) for each in drafted]
+        assert counts[0] == 3 and median(counts[-15:]) == 1
+
+
+def runner_of(worker):
+    return worker.model_runner
 
 
 def later_pass_graphs(worker):

@@ -14,6 +14,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.sched.burst import controller
 from vllm.v1.core.sched.burst.scheduler import BurstScheduler
+from vllm.v1.worker.gpu.spec_decode.burst.drafting import pass_count
 
 OURS = ["BlockSpeculator", "BurstRejectionSampler", "DFlashDrafter"]
 STOCK = ["DFlashSpeculator", "RejectionSampler", "StockDFlashModel"]
@@ -80,6 +81,8 @@ def engine(target, spec=None, expect=OURS, burst="1", graphs=False, **options):
             # By a busy CPU's clock, the budget would now and then turn the draft off.
             clock = SimpleNamespace(perf_counter=count().__next__)
             stack.enter_context(patch.object(controller, "time", clock))
+            stopped = SimpleNamespace(perf_counter=float)  # Every pass then pays.
+            stack.enter_context(patch.object(pass_count, "time", stopped))
         if graphs and not ON_GPU:
             from tests.support.graphs import stand_in_graphs
 

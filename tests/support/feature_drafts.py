@@ -110,6 +110,11 @@ def record_passes(worker):
     return drafted
 
 
+def passes_of(scores):
+    """A pass that did not run offers nothing."""
+    return int(scores[:, 0].isfinite().sum())
+
+
 def check_passes(oracle, outputs, drafted, tolerance):
     """Every pass scores as the oracle does, which reads the text as a chain.
 
@@ -121,6 +126,7 @@ def check_passes(oracle, outputs, drafted, tolerance):
     moved = 0
     for request, anchor, path, tokens, scores in drafted:
         if anchor < len(text := texts[request]):
+            tokens, scores = (x[: passes_of(scores)] for x in (tokens, scores))
             expected = oracle.draft_scores(text, anchor, tokens[:, 0].tolist())
             torch.testing.assert_close(
                 scores, expected.gather(1, tokens), atol=tolerance, rtol=0

@@ -204,6 +204,8 @@ class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ign
 class BurstRunnersUpConfig(BurstConfig):
     """For the drafts that a `RunnersUpSpeculator` runs."""
 
+    own_scheduler = "pass_scheduler.PassScheduler"
+
     @property
     def num_lookahead_tokens(self) -> int:
         plan = find_plan(self.spec_config)

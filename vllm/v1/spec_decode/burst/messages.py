@@ -36,6 +36,13 @@ class StepTimes:
             self.seconds[part] = self.seconds.get(part, 0.0) + seconds
 
 
+class PassReport(NamedTuple):
+    """From a drafter that makes one token a pass."""
+
+    num_passes: int  # that grew the trees which this step verified
+    seconds: float | None  # of one pass after the first, if a new sample has come in
+
+
 class StepReport(NamedTuple):
     """Its arrays are copied from the device, and are ready when the tokens are."""
 
@@ -47,6 +54,7 @@ class StepReport(NamedTuple):
     # With `time_steps`, this has the steps whose times came in since the last report.
     times: StepTimes | None = None
     has_custom_processor: np.ndarray | None = None  # [requests] None if none has
+    passes: PassReport | None = None
 
 
 @dataclass
@@ -54,6 +62,8 @@ class BudgetedOutput(SchedulerOutput):
     """The scheduled drafts are only room. The runner cuts the trees to this total."""
 
     num_decode_rows: int = 0
+    # For a drafter that makes one token a pass. It holds until another step says.
+    num_passes: int = 0
 
 
 @dataclass(slots=True)

@@ -46,6 +46,8 @@ class Outlook(NamedTuple):
 
 
 class Budget:
+    costs_type = StepCosts
+
     def __init__(self, sizes: StepSizes):
         self.sizes, self.step = sizes, 0
         model = TreeAcceptance if sizes.has_trees else ChainAcceptance
@@ -102,7 +104,7 @@ class Budget:
     def _costs(self, load: Load) -> StepCosts:
         if (bucket := load.bucket) not in self.fitted:
             if bucket not in self.costs:
-                self.costs[bucket] = StepCosts(self.sizes)
+                self.costs[bucket] = self.costs_type(self.sizes)
             self.costs[bucket].fit()
             self.fitted.add(bucket)
         return self.costs[bucket]

@@ -16,7 +16,7 @@ from vllm.v1.spec_decode.burst.step_sizes import StepSizes
 STEPS_PER_UPDATE = 4
 
 
-def _load(step: SchedulerOutput, num_reqs: int) -> Load:
+def load_of(step: SchedulerOutput, num_reqs: int) -> Load:
     contexts = step.scheduled_cached_reqs.num_computed_tokens
     return Load(num_reqs, sum(contexts) / max(len(contexts), 1))
 
@@ -37,9 +37,11 @@ def _split_step(step: SchedulerOutput) -> tuple[int, int]:
 class BudgetController:
     """It schedules chains until the runner reports that the target takes trees."""
 
+    budget_type = Budget
+
     def __init__(self, plan: EnginePlan, runs_on_every_rank: bool):
         self.plan, self.runs_on_every_rank = plan, runs_on_every_rank
-        self.budget = Budget(StepSizes.of(plan, has_trees=False))
+        self.budget = self.budget_type(StepSizes.of(plan, has_trees=False))
         self.last_output_time: float | None = None
         self.launches_prefill = False
         self._start_interval()
@@ -60,14 +62,14 @@ class BudgetController:
         self.launches_prefill = bool(step.scheduled_new_reqs)
         num_reqs = len(step.num_scheduled_tokens)
         if num_reqs not in self.widths:
-            self.widths[num_reqs] = self.budget.width(_load(step, num_reqs))
+            self.widths[num_reqs] = self.budget.width(load_of(step, num_reqs))
         return self.widths[num_reqs]
 
     def num_decode_rows(self, step: SchedulerOutput) -> int:
         """Give the rows that this step's trees share."""
         key = num_reqs, prefill_rows = _split_step(step)
         if key not in self.rows:
-            self.rows[key] = self.budget.rows(_load(step, num_reqs), prefill_rows)
+            self.rows[key] = self.budget.rows(load_of(step, num_reqs), prefill_rows)
         return self.rows[key]
 
     def observe_request(self, num_verified: int, num_accepted: int) -> None:
@@ -77,7 +79,7 @@ class BudgetController:
     def observe_step(self, step: SchedulerOutput, output: ReportedOutput) -> None:
         report = output.report
         if report.has_trees != self.budget.sizes.has_trees:
-            self.budget = Budget(StepSizes.of(self.plan, report.has_trees))
+            self.budget = self.budget_type(StepSizes.of(self.plan, report.has_trees))
             self._start_interval()
         if report.prob_histogram is not None:
             self.histogram = report.prob_histogram
@@ -90,7 +92,7 @@ class BudgetController:
             timing = Timing(
                 num_reqs, rows, prefill_rows, seconds, self.launches_prefill
             )
-            self.timings.append((_load(step, num_reqs), timing))
+            self.timings.append((load_of(step, num_reqs), timing))
         self.num_steps += 1
         if self.num_steps == STEPS_PER_UPDATE:
             self._update()

@@ -15,7 +15,12 @@ from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
-from vllm.v1.spec_decode.burst.messages import ReportedOutput, StepReport, extend
+from vllm.v1.spec_decode.burst.messages import (
+    BudgetedOutput,
+    ReportedOutput,
+    StepReport,
+    extend,
+)
 from vllm.v1.spec_decode.burst.step_sizes import StepSizes
 from vllm.v1.worker.gpu.async_utils import AsyncKVChecksumOutput, AsyncOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -181,6 +186,9 @@ class BurstModelRunner(GPUModelRunner):
         state, uniform_width = super().gather_batch_req_state(step, dummy_run)
         if state is None or self.trees is None or self.step_sizes is None:
             return state, uniform_width
+        passes = self.speculator and self.speculator.passes
+        if passes and isinstance(step, BudgetedOutput):
+            passes.chosen = step.num_passes
         trimmed, self.allotment = trim_trees(
             step, state, self.step_sizes.max_rows(self.max_num_reqs), self.verifier
         )
@@ -253,6 +261,8 @@ class BurstModelRunner(GPUModelRunner):
         if stats and input_batch.num_draft_tokens:
             # This copy precedes vLLM's copy of the tokens, so it is done when that is.
             self.report = stats.copy_into(self.report, input_batch.idx_mapping_np)
+            if self.trees and self.speculator and (passes := self.speculator.passes):
+                self.report = self.report._replace(passes=passes.report())
         self._commit(num_rejected=result[2])
         return result
 

@@ -1,5 +1,6 @@
 """Drafts one token a pass: vLLM's layers and CUDA graphs, in a loop of ours."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from vllm.config.burst.plan import with_vllm_k
 from vllm.model_executor.drafters.bigram import logits_of
 from vllm.model_executor.drafters.quantize_8bit import quantize_layers
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.gpu.cudagraph_utils import (
+    BatchExecutionDescriptor,
+    CudaGraphManager,
+)
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import (
     SpeculatorCudaGraphManager,
@@ -22,6 +26,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.drafting.next_pass import (
     NextPass,
     advance,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.pass_count import PassCount
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import BurstSpeculator
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
@@ -66,14 +71,24 @@ class TokenByTokenSpeculator(BurstSpeculator):
 
 
 class RunnersUpSpeculator(TokenByTokenSpeculator, AutoRegressiveSpeculator):
-    """Runs one draft K times, and with trees offers each pass's runners-up.
+    """Runs one draft up to K times, and with trees offers each pass's runners-up.
 
     The first pass has the target's rows, and each later pass a row for each request.
+    Under the auto budget, a CUDA graph holds one later pass, and is replayed for each.
     """
 
     # A graph with trees has room for a request in each row, and its head would score
     # them all. So the first pass leaves its output here, to be drawn from afterwards.
     first_output: torch.Tensor
+
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ):
+        super().__init__(vllm_config, device, req_states)
+        # Views of one tensor would differ in alignment, and Triton would compile a
+        # kernel for each.
+        depths = range(self.num_speculative_steps)
+        self.depths = [torch.tensor(depth, device=device) for depth in depths]
 
     @property
     def target_sized_graphs(self) -> list[CudaGraphManager]:
@@ -87,6 +102,8 @@ class RunnersUpSpeculator(TokenByTokenSpeculator, AutoRegressiveSpeculator):
 
     def start_planning(self, *args: Any, **kwargs: Any) -> None:
         super().start_planning(*args, **kwargs)
+        if self.plan.has_auto_budget:
+            self.passes = PassCount(self.plan.depth, self.device)
         if self.planner.trees:
             self.planner.use_runners_up(self.plan.depth)
             size = self.max_num_reqs, self.hidden_size
@@ -109,7 +126,79 @@ class RunnersUpSpeculator(TokenByTokenSpeculator, AutoRegressiveSpeculator):
         if trees := self.planner.trees:
             tokens = input_batch.input_ids[:, None]
             trees.compact_rows(tokens, input_batch.query_start_loc)
+        if self.passes:
+            self._count_passes(self.passes, kwargs.get("num_speculative_tokens"))
         return super().propose(input_batch, *args, **kwargs)
+
+    def _count_passes(self, passes: PassCount, num_drafts: int | None) -> None:
+        """With trees, what earlier steps left in the other passes' places is erased."""
+        depth, runners_up = self.plan.depth, self.planner.runners_up
+        if num_drafts == 0:  # vLLM fills every place with -1.
+            passes.latest = depth
+        elif runners_up is None:
+            passes.latest = min(num_drafts or depth, depth)
+        else:
+            if passes.chosen < passes.latest:
+                runners_up.erase_from(passes.chosen)
+                self.draft_tokens[:, passes.chosen :].zero_()
+            passes.latest = passes.chosen
+
+    def _run_multi_step_decode(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM finds the graphs by the whole depth, however many passes will run."""
+        if self.passes is None:
+            super()._run_multi_step_decode(*args, **kwargs)
+        elif self.passes.latest > 1:
+            with self.passes.timing():
+                super()._run_multi_step_decode(*args, **kwargs)
+
+    def _multi_step_decode(self, *args: Any) -> None:  # type: ignore[override]
+        *step, count = args
+        super()._multi_step_decode(*step, self.passes.latest if self.passes else count)
+
+    def _run_fused_multi_step_decode(  # type: ignore[override]
+        self, num_reqs: int, skip_attn: bool, graph: BatchExecutionDescriptor, *args: Any
+    ) -> None:
+        *rest, count = args
+        count = self.passes.latest if self.passes else count
+        if self.passes is None or graph.cg_mode != CUDAGraphMode.FULL:
+            step = num_reqs, skip_attn, graph, *rest, count
+            super()._run_fused_multi_step_decode(*step)
+            return
+        assert self.decode_cudagraph_manager is not None
+        self._map_kernel_block_tables()
+        for depth in range(1, count):
+            self.current_draft_step.fill_(depth)
+            self.decode_cudagraph_manager.run_fullgraph(graph)
+
+    def _fused_multi_step_decode(
+        self,
+        num_reqs: int,
+        num_tokens_padded: int,
+        attn_metadata: dict[str, Any] | None,
+        slot_mappings: dict[str, torch.Tensor] | None,
+        num_tokens_across_dp: torch.Tensor | None,
+        cudagraph_runtime_mode: CUDAGraphMode,
+        num_speculative_steps: int,
+    ) -> None:
+        """Run the later passes, with no work that a CUDA graph could not record."""
+        inputs = num_tokens_padded, attn_metadata, slot_mappings, num_tokens_across_dp
+        buffers, depths = self.input_buffers, self.depths[1:num_speculative_steps]
+        if self.passes and cudagraph_runtime_mode == CUDAGraphMode.FULL:
+            depths = [self.current_draft_step]
+        for depth in depths:
+            if attn_metadata is not None:
+                self.block_tables.compute_slot_mappings(
+                    self.idx_mapping[:num_reqs],
+                    buffers.query_start_loc[: num_reqs + 1],
+                    buffers.positions[:num_reqs],
+                    num_tokens_padded,
+                )
+                self._update_draft_decode_metadata(attn_metadata, num_reqs)
+            self._pass(depth, num_reqs, *inputs, cudagraph_runtime_mode)
+
+    @abstractmethod
+    def _pass(self, depth: torch.Tensor, num_reqs: int, *inputs: Any) -> None:
+        """Run one later pass, and make its draft the input of the next."""
 
 
 class FeatureSpeculator(RunnersUpSpeculator, TargetDependentARSpeculator):
@@ -119,10 +208,6 @@ class FeatureSpeculator(RunnersUpSpeculator, TargetDependentARSpeculator):
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
     ):
         super().__init__(vllm_config, device, req_states)
-        # Views of one tensor would differ in alignment, and Triton would compile a
-        # kernel for each.
-        depths = range(self.num_speculative_steps)
-        self.depths = [torch.tensor(depth, device=device) for depth in depths]
         self.one_row_each = torch.arange(self.max_num_reqs + 1, device=device).int()
         self.wants_drafts = False
 
@@ -202,30 +287,6 @@ class FeatureSpeculator(RunnersUpSpeculator, TargetDependentARSpeculator):
     ) -> None:
         starts = self.input_buffers.query_start_loc
         torch.clamp(self.one_row_each, max=num_reqs, out=starts)
-
-    def _fused_multi_step_decode(
-        self,
-        num_reqs: int,
-        num_tokens_padded: int,
-        attn_metadata: dict[str, Any] | None,
-        slot_mappings: dict[str, torch.Tensor] | None,
-        num_tokens_across_dp: torch.Tensor | None,
-        cudagraph_runtime_mode: CUDAGraphMode,
-        num_speculative_steps: int,
-    ) -> None:
-        """Run all later passes, which one CUDA graph can hold."""
-        inputs = num_tokens_padded, attn_metadata, slot_mappings, num_tokens_across_dp
-        buffers = self.input_buffers
-        for depth in self.depths[1:num_speculative_steps]:
-            if attn_metadata is not None:
-                self.block_tables.compute_slot_mappings(
-                    self.idx_mapping[:num_reqs],
-                    buffers.query_start_loc[: num_reqs + 1],
-                    buffers.positions[:num_reqs],
-                    num_tokens_padded,
-                )
-                self._update_draft_decode_metadata(attn_metadata, num_reqs)
-            self._pass(depth, num_reqs, *inputs, cudagraph_runtime_mode)
 
     def _decode(
         self,

@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.head import DraftHead
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.pass_count import PassCount
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.proposals import ProposalCache
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import CHILDREN
 from vllm.v1.worker.gpu.spec_decode.burst.planning.planner import DraftPlanner, Planner
@@ -47,6 +48,8 @@ class PlanningSpeculator(BaseSpeculator):
     has_new_requests = False
     # A real step is left here. A dummy run plans nothing.
     step: VerifiedStep | None = None
+    # This is set if the budget chooses how many passes the drafter runs.
+    passes: PassCount | None = None
 
     @abstractmethod
     def start_planning(self, max_drafts: int, trees: TokenTrees | None) -> None:

@@ -77,6 +77,11 @@ class BurstStandaloneSpeculator(RunnersUpSpeculator, StandaloneARSpeculator):
         self._draw_first(input_batch.num_reqs)
         super()._run_multi_step_decode(input_batch, *args, **kwargs)
 
+    def _pass(self, depth: torch.Tensor, num_reqs: int, *inputs: Any) -> None:
+        if depth is not self.current_draft_step:
+            self.current_draft_step.copy_(depth)
+        self._decode(num_reqs, *(*inputs, self.plan.depth))
+
     def plan_drafts(self, drafts: torch.Tensor, wanted: bool = True) -> torch.Tensor:
         if wanted and self.plan.depth == 1:  # No later pass has run.
             self._draw_first(len(drafts))

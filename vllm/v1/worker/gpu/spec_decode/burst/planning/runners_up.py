@@ -133,6 +133,10 @@ class RunnersUpSource(CandidateSource):
         scored = Pass(tokens, logits, slots, depth)
         return extend_chain(scored, self.noise, self.candidates)
 
+    def erase_from(self, depth: int) -> None:
+        """Offer nothing from this pass on, until `extend` fills it again."""
+        self.candidates.scores[:, depth:].fill_(-torch.inf)
+
     def propose(self, texts: Texts, drafts: torch.Tensor, longest: int) -> Candidates:
         """The lookup's token has the chain's children, as long as the two agree."""
         count, depth = drafts.shape
