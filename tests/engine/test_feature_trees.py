@@ -273,3 +273,6 @@ def check_on_a_gpu(llm, draft_oracle, oracle):
     )
     llm.collective_rpc("forbid_synchronization")
     generate(llm, PROMPTS, PARAMS)
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    loads = scheduler.budget_controller.budget.costs.values()
+    assert 0 < min(time for costs in loads for time in costs.pass_samples) < 0.01

@@ -19,6 +19,7 @@ def pass_inputs(device=DEVICE):
         tensor([14, 100, 0, 6], torch.int32),
         torch.full((4, 1100), torch.nan, device=device),
         tensor(100, torch.int32),
+        tensor([0, 32, 0, 0], torch.int32),
     )
     tokens, hidden = tensor([[5, 0], [6, 0], [7, 0]]), torch.randn(3, 1200).to(device)
     return next_pass.Drawn(
@@ -35,6 +36,6 @@ def test_the_next_pass(run):
         [5, 6, 7, -7],
         [11, 99, 1, 5],
         [12, 100, 2, -7],
-        [12, 100, 0, 6],
+        [12, 68, 0, 6],
     ]
     assert out.hidden[:3].equal(drawn.hidden) and out.hidden[3].isnan().all()

@@ -75,6 +75,8 @@ def parameters(function):
         (AutoRegressiveSpeculator, "self._fused_multi_step_decode\n"),
         (AutoRegressiveSpeculator, "self._prepare_decode_inputs("),
         (AutoRegressiveSpeculator, "self._decode("),
+        (AutoRegressiveSpeculator, "self._run_fused_multi_step_decode\n"),
+        (AutoRegressiveSpeculator, "else self._multi_step_decode\n"),
         (TargetDependentARSpeculator, "self._prefill("),
         (TargetDependentARSpeculator, "self._copy_request_inputs("),
         (TargetDependentARSpeculator, "def _run_model("),

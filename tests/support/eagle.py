@@ -58,15 +58,19 @@ class Eagle(nn.Module):
         return self.oracle.target.lm_head(hidden)
 
     @torch.no_grad()
-    def draft_scores(self, text, anchor, drafts):
-        """Row p joins the features at p with the token at p + 1."""
+    def draft_scores(self, text, anchor, drafts, dropped=()):
+        """Row p joins the features at p with the token at p + 1.
+
+        No pass attends to the rows that are `dropped`.
+        """
         target, layer = self.oracle.target.model, self.layers[0]
         context = torch.tensor([text[:anchor]])
         hidden = self.features(target(context, output_hidden_states=True))
         embedded = target.embed_tokens(torch.tensor([[*text[1 : anchor + 1], *drafts]]))
         for rows in range(anchor, anchor + len(drafts)):
-            x, residual = self.inputs(embedded[:, :rows], hidden)
-            angles = self.rotary(x, torch.arange(rows)[None])
+            seen = torch.tensor([row for row in range(rows) if row not in dropped])
+            x, residual = self.inputs(embedded[:, seen], hidden[:, seen])
+            angles = self.rotary(x, seen[None])
             x = residual + layer.self_attn(x, angles, None)[0]
             x = x + layer.mlp(layer.post_attention_layernorm(x))
             hidden = torch.cat([hidden, x[:, -1:]], 1)

@@ -63,6 +63,7 @@ class BurstConfig(SpeculatorConfig):
     label: ClassVar[str]
     own_speculator: ClassVar[str]
     own_scheduler: ClassVar[str] = "scheduler.BurstScheduler"
+    bounds_context_by_default: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -205,6 +206,7 @@ class BurstRunnersUpConfig(BurstConfig):
     """For the drafts that a `RunnersUpSpeculator` runs."""
 
     own_scheduler = "pass_scheduler.PassScheduler"
+    bounds_context_by_default = False
 
     @property
     def num_lookahead_tokens(self) -> int:

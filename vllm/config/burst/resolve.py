@@ -258,6 +258,9 @@ def _make_plan(
     max_drafts = max(depth, min(wanted, room))
     causes["verify_budget"] = limit if max_drafts < wanted else obstacle
 
+    if "draft_context" not in given and not method.bounds_context_by_default:
+        asked = replace(asked, draft_context=None)
+
     spec.num_speculative_tokens = depth  # The draft pass is sized by it.
     max_draft_seqs = method.max_num_draft_seqs(scheduler.max_num_batched_tokens)
     return EnginePlan(

@@ -1,12 +1,13 @@
 """Drafts one token a pass: vLLM's layers and CUDA graphs, in a loop of ours."""
 
 from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.config.burst.plan import with_vllm_k
+from vllm.config.burst.plan import State, with_vllm_k
 from vllm.model_executor.drafters.bigram import logits_of
 from vllm.model_executor.drafters.quantize_8bit import quantize_layers
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -20,6 +21,10 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import (
 )
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import (
     AutoRegressiveSpeculator,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.bounded_passes import (
+    BoundedPasses,
+    why_unbounded,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.next_pass import (
     Drawn,
@@ -209,17 +214,48 @@ class FeatureSpeculator(RunnersUpSpeculator, TargetDependentARSpeculator):
     ):
         super().__init__(vllm_config, device, req_states)
         self.one_row_each = torch.arange(self.max_num_reqs + 1, device=device).int()
+        self.dropped = torch.zeros_like(self.input_buffers.seq_lens)
+        self.bounded: BoundedPasses | None = None
         self.wants_drafts = False
 
+    def _why_unbounded(self) -> str | None:
+        if not self.can_reuse_target_attn_metadata:
+            return "microbatches are on"
+        return why_unbounded(self.target_sized_layers)
+
+    def describe(self) -> list[str]:
+        if (recent := self.plan.options.draft_context) is None:
+            return super().describe()
+        cause = self._why_unbounded()
+        state = State("draft_context", "off" if cause else str(recent), cause)
+        return [*super().describe(), str(state)]
+
+    def set_attn(self, *args: Any, **kwargs: Any) -> None:
+        super().set_attn(*args, **kwargs)
+        if self.plan.options.draft_context and not self._why_unbounded():
+            layers, groups = self.draft_attn_layer_names, self.target_attn_groups
+            self.bounded = BoundedPasses(
+                self.plan, layers, groups, self.block_tables, self.dropped
+            )
+
     def propose(
-        self, input_batch: InputBatch, *args: Any, **kwargs: Any
+        self,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> torch.Tensor:
         self.wants_drafts = kwargs.get("num_speculative_tokens") != 0
         media, _ = kwargs.get("mm_inputs") or ([], None)
         if media and input_batch.decode_graph_eligible:
             # A prefill may share the trees' graph, which embeds only tokens.
             kwargs["is_profile"] = True  # This skips the graphs, and nothing else.
-        drafts = super().propose(input_batch, *args, **kwargs)
+        context: AbstractContextManager = nullcontext()
+        if self.bounded and self.step and self.bounded.applies_to(input_batch):
+            max_len = self.max_model_len
+            context = self.bounded.shortened(input_batch, attn_metadata, max_len)
+        with context:
+            drafts = super().propose(input_batch, attn_metadata, *args, **kwargs)
         self.wants_drafts = False
         return drafts
 
@@ -336,5 +372,6 @@ class FeatureSpeculator(RunnersUpSpeculator, TargetDependentARSpeculator):
             buffers.seq_lens,
             self.hidden_states,
             self.max_model_len_gpu,
+            self.dropped,
         )
         advance(Drawn(tokens, positions, feedback, depth), following)

@@ -29,6 +29,7 @@ class NextPass(NamedTuple):
     seq_lens: torch.Tensor  # 0 for padding, which stays so
     hidden: torch.Tensor
     max_len: torch.Tensor  # a scalar
+    dropped: torch.Tensor  # the tokens that a bounded context leaves out of `seq_lens`
 
 
 @triton.jit
@@ -53,7 +54,8 @@ def _advance_kernel(
         tl.store(out.input_ids + request, token)
         tl.store(out.positions + request, position)
         tl.store(out.anchors + request, position + 1)
-        tl.store(out.seq_lens + request, position + 1, is_real)
+        length = position + 1 - tl.load(out.dropped + request)
+        tl.store(out.seq_lens + request, length, is_real)
 
 
 def advance_triton(drawn: Drawn, out: NextPass) -> None:
@@ -75,7 +77,7 @@ def advance_reference(drawn: Drawn, out: NextPass) -> None:
     out.drafts[rows, int(drawn.depth)] = drawn.tokens
     out.input_ids[rows] = drawn.tokens
     out.positions[rows], out.anchors[rows] = positions, positions + 1
-    out.seq_lens[rows] = (positions + 1) * (out.seq_lens[rows] > 0)
+    out.seq_lens[rows] = (positions + 1 - out.dropped[rows]) * (out.seq_lens[rows] > 0)
     out.hidden[rows] = drawn.hidden
 
 
