@@ -16,10 +16,15 @@ ALLOCATION_STEP = 20  # The one whose draft has its allocations counted.
 IDLE_CYCLES = 6_000_000  # About 3 ms.
 
 
-def start(ours, target, drafter, spec, batches, **options):
-    """A random draft is never accepted, so the verifier is told how many to take."""
+def start(ours, target, drafter, spec, batches, synthetic=True, **options):
+    """A random draft is never accepted, so the verifier is told how many to take.
+
+    Trees cannot be verified in that way.
+    """
     drafts = spec["num_speculative_tokens"]
-    synthetic = dict(
+    width = spec.get("speculator_options", {}).get("verify_budget", drafts) + 1
+    compilation = options.pop("compilation_config", {})
+    told = dict(
         rejection_sample_method="synthetic",
         synthetic_acceptance_length=float(min(5, drafts)),
     )
@@ -27,7 +32,7 @@ def start(ours, target, drafter, spec, batches, **options):
         ours,
         target,
         drafter,
-        speculative_config=spec | synthetic,
+        speculative_config=spec | told if synthetic else spec,
         load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
@@ -35,7 +40,7 @@ def start(ours, target, drafter, spec, batches, **options):
         max_num_batched_tokens=8192,
         kernel_config=dict(enable_jit_warmup=False, enable_cutedsl_warmup=False),
         compilation_config=dict(
-            cudagraph_capture_sizes=[count * (drafts + 1) for count in batches]
+            compilation, cudagraph_capture_sizes=[count * width for count in batches]
         ),
         **{"max_model_len": 1024} | options,
     )
@@ -74,7 +79,7 @@ def time_steps(llm, count, sampling, context=PROMPT_TOKENS, idle_cycles=0):
     """
     runner, events, full = runner_of(llm), defaultdict(list), []
     verifier, propose = runner.rejection_sampler, runner.speculator.propose
-    width, allocated = runner.speculator.num_speculative_steps + 1, []
+    width, allocated = runner.num_speculative_steps + 1, []
 
     def timed(name, call, *args, **named):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
