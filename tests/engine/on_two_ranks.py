@@ -2,6 +2,7 @@
 
 import os
 import random
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from torch.distributed import TCPStore
 
 from tests.support import engines, tiny
 from tests.support.drafts import SYNTHETIC, check
+from tests.support.eagle import Eagle3
 from tests.support.engines import (
     DEFAULTS,
     OUR_DFLASH2,
@@ -25,6 +27,7 @@ from tests.support.requests import SMALL
 from tests.support.speculators_drafts import SpeculatorsOracle
 from vllm.utils.network_utils import get_open_port
 from vllm.v1.core.sched.burst import controller
+from vllm.v1.worker.gpu.spec_decode.burst.drafting import pass_count
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +75,21 @@ def test_ranks_with_different_clocks_choose_one_budget(tmp_path, monkeypatch):
         timed = {key: costs.ratios for key, costs in budget.costs.items()}
         assert any(timed.values())
         assert controller.get_tp_group().broadcast_object(timed) == timed
+
+
+def test_ranks_with_different_clocks_run_the_same_passes(
+    predictable_pair, tmp_path, monkeypatch
+):
+    """Only the first rank finds the passes slow, and each pass has collectives."""
+    monkeypatch.setattr("vllm.v1.core.sched.burst.budget.ROUND_STEPS", 8)
+    target, draft = predictable_pair[0], Eagle3(predictable_pair[0], tmp_path)
+    clock = count(step=2 * (os.environ["RANK"] == "0")).__next__
+    spec = draft.spec(speculator_options=DEFAULTS)
+    with start(target, spec, draft.live) as llm, monkeypatch.context() as patch:
+        patch.setattr(pass_count, "time", SimpleNamespace(perf_counter=clock))
+        generate(llm, tiny.prompts(9), greedy(100))
+        [passes] = llm.collective_rpc(lambda w: w.model_runner.speculator.passes.latest)
+        assert passes < 3 or engines.ON_GPU
 
 
 def test_sampling_sharded_by_batch(target, draft, caplog):

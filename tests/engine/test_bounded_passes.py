@@ -84,9 +84,10 @@ def test_every_pass_sees_the_first_and_latest_tokens(predictable_pair, trees, tm
             assert (dropped > 0) == (anchor > 300)
             if dropped:
                 assert RECENT <= anchor - PAGE - dropped < 2 * RECENT
-            regrets.append([regret(draft, text, anchor, chain, n) for n in (dropped, 0)])
+            regrets.append(
+                [regret(draft, text, anchor, chain, n) for n in (dropped, 0)]
+            )
     bounded, unbounded = torch.tensor(regrets).amax(0).tolist()
-    print(bounded, unbounded)
     assert bounded < (2.5 if ON_GPU else 0.01) and unbounded > 4
     assert trees or {len(chain) for *_, chain in drafted} == {2, 5}
 

@@ -106,7 +106,7 @@ def test_mtp_on_plain_attention(mimo, mimo_replies, depth, budget):
 def test_the_budget_drops_passes_that_take_too_long(
     mimo, mimo_replies, in_place, monkeypatch
 ):
-    """The clock moves only in the target's pass, and far more in a later draft pass."""
+    """By this clock, each later pass takes twice as long as the rest of a step."""
     name = "supports_draft_decode_metadata_update"
     monkeypatch.setattr(PortableAttentionBuilder, name, in_place)
     monkeypatch.setattr("vllm.v1.core.sched.burst.budget.ROUND_STEPS", 8)

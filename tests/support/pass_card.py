@@ -76,7 +76,9 @@ class PassEngine(Engine):
 
     def _report(self, controller, step, rows):
         requests, count = len(step.scheduled_spec_decode_tokens), step.verified_passes
-        output = SimpleNamespace(report=StepReport(True), num_verified_tokens_per_req=[])
+        output = SimpleNamespace(
+            report=StepReport(True), num_verified_tokens_per_req=[]
+        )
         if requests:
             verified = ((rows - requests + np.arange(requests)) // requests).tolist()
             chances = reach(self.rate, count, rows / requests - 1)

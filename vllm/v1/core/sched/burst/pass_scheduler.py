@@ -14,9 +14,9 @@ from vllm.v1.spec_decode.burst.messages import BudgetedOutput, ReportedOutput
 def count_gains(output: ReportedOutput, num_passes: int) -> list[int]:
     """Count the accepted drafts of each pass, less those on the lookup's branch."""
     report, gains = output.report, [0] * num_passes
-    assert report.lookup_masks is not None and output.sampled_token_ids is not None
+    assert report.lookup_masks is not None
     masks = report.lookup_masks[report.slots].tolist()
-    for mask, tokens in zip(masks, output.sampled_token_ids, strict=True):
+    for mask, tokens in zip(masks, output.sampled_token_ids or (), strict=True):
         # The branch starts at the root, so it has every draft up to its last bit.
         looked_up = ((mask & ((1 << len(tokens)) - 1)) >> 1).bit_length()
         for index in range(looked_up, min(len(tokens) - 1, num_passes)):

@@ -156,24 +156,38 @@ class RunnersUpSpeculator(TokenByTokenSpeculator, AutoRegressiveSpeculator):
             with self.passes.timing():
                 super()._run_multi_step_decode(*args, **kwargs)
 
-    def _multi_step_decode(self, *args: Any) -> None:  # type: ignore[override]
-        *step, count = args
-        super()._multi_step_decode(*step, self.passes.latest if self.passes else count)
-
-    def _run_fused_multi_step_decode(  # type: ignore[override]
-        self, num_reqs: int, skip_attn: bool, graph: BatchExecutionDescriptor, *args: Any
+    def _multi_step_decode(
+        self,
+        num_reqs: int,
+        skip_attn: bool,
+        batch_desc: BatchExecutionDescriptor,
+        num_tokens_across_dp: torch.Tensor | None,
+        seq_lens_cpu_upper_bound: torch.Tensor,
+        num_speculative_steps: int,
     ) -> None:
-        *rest, count = args
-        count = self.passes.latest if self.passes else count
-        if self.passes is None or graph.cg_mode != CUDAGraphMode.FULL:
-            step = num_reqs, skip_attn, graph, *rest, count
-            super()._run_fused_multi_step_decode(*step)
+        step = num_reqs, skip_attn, batch_desc, num_tokens_across_dp
+        count = self.passes.latest if self.passes else num_speculative_steps
+        super()._multi_step_decode(*step, seq_lens_cpu_upper_bound, count)
+
+    def _run_fused_multi_step_decode(
+        self,
+        num_reqs: int,
+        skip_attn: bool,
+        batch_desc: BatchExecutionDescriptor,
+        num_tokens_across_dp: torch.Tensor | None,
+        seq_lens_cpu_upper_bound: torch.Tensor,
+        num_speculative_steps: int,
+    ) -> None:
+        step = num_reqs, skip_attn, batch_desc, num_tokens_across_dp
+        count = self.passes.latest if self.passes else num_speculative_steps
+        if self.passes is None or batch_desc.cg_mode != CUDAGraphMode.FULL:
+            super()._run_fused_multi_step_decode(*step, seq_lens_cpu_upper_bound, count)
             return
         assert self.decode_cudagraph_manager is not None
         self._map_kernel_block_tables()
         for depth in range(1, count):
             self.current_draft_step.fill_(depth)
-            self.decode_cudagraph_manager.run_fullgraph(graph)
+            self.decode_cudagraph_manager.run_fullgraph(batch_desc)
 
     def _fused_multi_step_decode(
         self,

@@ -80,7 +80,9 @@ class BurstStandaloneSpeculator(RunnersUpSpeculator, StandaloneARSpeculator):
     def _pass(self, depth: torch.Tensor, num_reqs: int, *inputs: Any) -> None:
         if depth is not self.current_draft_step:
             self.current_draft_step.copy_(depth)
-        self._decode(num_reqs, *(*inputs, self.plan.depth))
+        num_tokens, metadata, slots, across_dp, mode = inputs
+        step = num_reqs, num_tokens, metadata, slots, across_dp, mode
+        self._decode(*step, self.plan.depth)
 
     def plan_drafts(self, drafts: torch.Tensor, wanted: bool = True) -> torch.Tensor:
         if wanted and self.plan.depth == 1:  # No later pass has run.
