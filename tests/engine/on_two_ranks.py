@@ -88,7 +88,7 @@ def test_ranks_with_different_clocks_run_the_same_passes(
     with start(target, spec, draft.live) as llm, monkeypatch.context() as patch:
         patch.setattr(pass_count, "time", SimpleNamespace(perf_counter=clock))
         generate(llm, tiny.prompts(9), greedy(100))
-        [passes] = llm.collective_rpc(lambda w: w.model_runner.speculator.passes.latest)
+        [passes] = llm.collective_rpc(lambda w: w.model_runner.speculator.passes.chosen)
         assert passes < 3 or engines.ON_GPU
 
 
