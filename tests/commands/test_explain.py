@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import sys
 
 import pytest
 
@@ -11,9 +10,8 @@ from tests.support import ROOT, hybrids, run
 from tests.support.engines import dflash
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.explain import measurements
-from vllm.entrypoints.burst.explain.cards import CARDS, find_card
+from vllm.entrypoints.burst.explain.cards import find_card
 from vllm.entrypoints.burst.explain.explanation import explain
-from vllm.entrypoints.burst.explain.layers import prefers_flashinfer
 from vllm.entrypoints.burst.explain.remedies import REMEDIES
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -40,9 +38,12 @@ def explained(configs, card, spec=None, **flags):
         ("H100", {}, "fp8", None, None),
         ("A100", {"tensor_parallel_size": 2}, "original", None, None),
         ("H200", {"kv_cache_dtype": "fp8"}, "fp8", None, None),
-        ("B200", {}, "fp8", "FLASHINFER", "--attention-backend"),
-        ("B200", {"attention_backend": "FLASH_ATTN"}, "fp8", None, None),
-        ("RTX 5090", {"kv_cache_dtype": "fp8"}, "fp8", "FLASHINFER", "TRITON_ATTN"),
+        ("B200", {}, "fp8", None, None),
+        ("B200", {"attention_backend": "FLEX_ATTENTION"}, "fp8", "FLEX", "TRITON_ATTN"),
+        ("B200", {"kv_cache_dtype": "nvfp4"}, "fp8", "nvfp4", "--kv-cache-dtype"),
+        ("B200", {"monokernel": True}, "fp8", "monokernel", "--monokernel"),
+        ("RTX 5090", {"kv_cache_dtype": "fp8"}, "fp8", None, None),
+        ("A100", {"kv_cache_dtype": "fp8"}, "original", "fp8", "--kv-cache-dtype"),
         ("H100", {"kv_cache_dtype": "fp8_e5m2"}, "fp8", "e5m2", "--kv-cache-dtype"),
         ("H100", {"pipeline_parallel_size": 2}, "fp8", "pipeline", "--tensor-parallel"),
         (
@@ -128,15 +129,3 @@ def test_the_measurements_are_the_benchmarks():
     for load, ours in measurements.SPEEDUPS.items():
         saved = [speedups[f"concurrency {load}, {x}"] for x in ("greedy", "sampled")]
         assert ours == pytest.approx(saved, abs=0.0051)
-
-
-@pytest.mark.slow
-@pytest.mark.cpu_only
-def test_each_cards_backend_is_vllms_own_choice():
-    result = run(sys.executable, "-m", "tests.support.backends")
-    assert result.returncode == 0, result.stderr[-2000:]
-    choices = json.loads(result.stdout.splitlines()[-1])
-    assert len(choices) == 2 * len(CARDS)
-    for card, cache, backend in choices:
-        is_flashinfer = prefers_flashinfer(CARDS[card].capability, cache)
-        assert backend == ("FLASHINFER" if is_flashinfer else "FLASH_ATTN"), card

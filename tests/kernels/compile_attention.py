@@ -9,6 +9,7 @@ from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.v1.attention.backends.burst import latent, split_kv
 from vllm.v1.attention.backends.burst.recurrent.prefill import prefill_triton
 from vllm.v1.attention.backends.burst.tree import Launch, tree_attention_triton
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.launcher import decode_geometry
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
@@ -28,6 +29,9 @@ def compile_attention(card, has_fp8):
         softmax = softmax_of(has_extras, has_extras, CPU)
         out = query.new_empty(*query.shape[:2], dims[1])
         tree_attention_triton(query, paged, trees, softmax, out, launch)
+        if cache == FP8 or window == 9:
+            launch = launch._replace(shape=decode_geometry(shape))
+            tree_attention_triton(query, paged, trees, softmax, out, launch)
     split_kv.schedule_splits_triton(*paged[2:4], 63, shape, launch.splits.table)
 
 

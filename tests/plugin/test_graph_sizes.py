@@ -1,20 +1,26 @@
 """The CUDA graphs that steps with trees get, from vLLM's own sizes and dispatch."""
 
+import json
+import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
-from tests.support import DEVICE
+from tests.support import DEVICE, run
 from tests.support.engines import dflash
 from vllm.config import CUDAGraphMode
 from vllm.config.burst.plan import get_plan
+from vllm.config.compilation import CUDAGraphCaptureDefaults
 from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.burst.explain.cards import CARDS
+from vllm.model_executor.drafters.layers import PLAIN_BACKENDS
 from vllm.platforms import current_platform
 from vllm.v1.spec_decode.burst.step_sizes import StepSizes
 from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu.spec_decode.burst import graphs
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import MAX_PREFILL_ROWS
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.latent import LATENT_BACKENDS
 
 FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
 
@@ -128,3 +134,45 @@ def test_the_users_sizes_are_kept(build, sizes, most):
     engine = build(**sizes)
     largest = engine.manager._capture_descs[FULL][0].num_tokens
     assert largest == graphs.max_tree_rows(engine.config) == most
+
+
+@pytest.fixture(scope="module")
+def cards():
+    """With this variable, vLLM does not ask NVIDIA's server for kernels."""
+    command = sys.executable, "-m", "tests.support.backends"
+    result = run(*command, VLLM_HAS_FLASHINFER_CUBIN="1")
+    assert result.returncode == 0, result.stderr[-2000:]
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_vllms_own_backend_takes_trees_on_each_card(cards):
+    for name, (_, (major, _), _) in CARDS.items():
+        card = cards[name]
+        for cache, backend in card["target"].items():
+            is_flashinfer = major == 10 or (major != 9 and cache == "fp8")
+            assert backend == ("FLASHINFER" if is_flashinfer else "FLASH_ATTN"), name
+        assert set(card["block draft"].values()) <= set(PLAIN_BACKENDS), name
+        assert set(card["latent"].values()) <= set(LATENT_BACKENDS), name
+    assert set(cards["B200"]["latent"].values()) == {"FLASHINFER_MLA"}
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("card", "most"), [("A100", 2048), ("RTX 5090", 2048), ("B200", 8192)]
+)
+def test_each_cards_own_limits(build, cards, monkeypatch, card, most):
+    limits = CUDAGraphCaptureDefaults(**cards[card]["graphs"])
+    platform = type(current_platform)
+    monkeypatch.setattr(platform, "get_cudagraph_capture_defaults", lambda *_: limits)
+    engine = build(256)
+    assert engine.manager._capture_descs[FULL][0].num_tokens == most
+    for requests in range(1, 257):
+        plain = engine.manager.dispatch(requests, requests, 1, 0, 1)
+        assert plain.cg_mode == FULL and plain.uniform_token_count == 1
+        rows, widths = engine.sizes.choices(requests)
+        for total, width in zip(rows[1:].tolist(), widths[1:].tolist(), strict=True):
+            graph = engine.manager.dispatch(requests, total, None, 0, width + 1)
+            assert graph.cg_mode == FULL and graph.num_tokens < 1.25 * total + 8

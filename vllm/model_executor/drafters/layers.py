@@ -42,8 +42,12 @@ from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 from vllm.model_executor.models.qwen3 import Qwen3MLP
+from vllm.platforms import current_platform
 
-PLAIN_BACKENDS = "FLASH_ATTN", "FLASH_ATTN_DIFFKV", "TRITON_ATTN", "TRITON_ATTN_DIFFKV"
+PLAIN_BACKENDS = (
+    *("FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER"),
+    *("TRITON_ATTN", "TRITON_ATTN_DIFFKV"),
+)
 PLAIN_CACHE_DTYPES = "auto", "float16", "bfloat16", "fp8", "fp8_e4m3"
 
 
@@ -53,16 +57,26 @@ def cache_scales(layer: Any) -> list[torch.Tensor]:
 
 
 def has_plain_pages(layer: Attention, device: torch.device) -> bool:
-    """Say whether the backend keeps keys beside values, and plans on the device."""
+    """Say whether the backend keeps keys beside values, and reads device tables."""
     # The portable platform's backend has no name.
     return device.type == "cpu" or layer.attn_backend.get_name() in PLAIN_BACKENDS
+
+
+def is_plain_dtype(cache_dtype: str, capability: tuple[int, int] | None) -> bool:
+    """Triton has no E4M3 before sm_89."""
+    lacks_fp8 = capability and tuple(capability) < (8, 9)
+    return cache_dtype in PLAIN_CACHE_DTYPES and not (
+        lacks_fp8 and "fp8" in cache_dtype
+    )
 
 
 def has_plain_cache(layer: Attention, device: torch.device) -> bool:
     """Whether our kernels can read and write this layer's cache."""
     return (
         has_plain_pages(layer, device)
-        and layer.kv_cache_dtype in PLAIN_CACHE_DTYPES
+        and is_plain_dtype(
+            layer.kv_cache_dtype, current_platform.get_device_capability()
+        )
         and all(scale.numel() == 1 for scale in cache_scales(layer))
     )
 

@@ -2,26 +2,17 @@
 
 from vllm.config import VllmConfig
 from vllm.entrypoints.burst.explain.cards import Gpu
-from vllm.model_executor.drafters.layers import PLAIN_BACKENDS, PLAIN_CACHE_DTYPES
+from vllm.model_executor.drafters.layers import PLAIN_BACKENDS, is_plain_dtype
 from vllm.v1.attention.backends.burst.latent import takes_sizes
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import MAX_HEAD_SIZE
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.latent import LATENT_BACKENDS
 from vllm.v1.worker.gpu.spec_decode.burst.tree.support import why_config_needs_chains
 
 
-def prefers_flashinfer(capability: tuple[int, int], kv_cache_dtype: str) -> bool:
-    """Say whether vLLM chooses FlashInfer for plain attention on such a card."""
-    major = capability[0]
-    return major == 10 or (major != 9 and kv_cache_dtype.startswith("fp8"))
-
-
-def _why_backend_needs_chains(config: VllmConfig, card: Gpu) -> str | None:
+def _why_backend_needs_chains(config: VllmConfig) -> str | None:
+    """Left to itself, vLLM chooses a backend that takes trees on every card."""
     chosen, is_latent = config.attention_config.backend, config.model_config.use_mla
     name = chosen and chosen.name
-    if not (name or is_latent) and prefers_flashinfer(
-        card.capability, config.cache_config.cache_dtype
-    ):
-        name = "FLASHINFER"
     if name and name not in (LATENT_BACKENDS if is_latent else PLAIN_BACKENDS):
         return f"the attention backend is {name}"
     return None
@@ -29,7 +20,7 @@ def _why_backend_needs_chains(config: VllmConfig, card: Gpu) -> str | None:
 
 def why_layers_need_chains(config: VllmConfig, card: Gpu) -> str | None:
     target, cache = config.model_config, config.cache_config.cache_dtype
-    features = {f"a {cache} cache": cache not in PLAIN_CACHE_DTYPES}
+    features = {f"a {cache} cache": not is_plain_dtype(cache, card.capability)}
     if target.use_mla:
         text = target.hf_text_config
         sizes = text.kv_lora_rank, text.qk_rope_head_dim
@@ -42,4 +33,4 @@ def why_layers_need_chains(config: VllmConfig, card: Gpu) -> str | None:
         }
     if found := next((name for name, has in features.items() if has), None):
         return f"the target's attention has {found}"
-    return _why_backend_needs_chains(config, card) or why_config_needs_chains(config)
+    return _why_backend_needs_chains(config) or why_config_needs_chains(config)

@@ -30,12 +30,13 @@ REMEDIES = {
     "long_prefill_token_threshold": "raise --long-prefill-token-threshold",
     "max_model_len": "raise --max-model-len",
     "attention backend is": (
-        "pass --attention-backend FLASH_ATTN, or TRITON_ATTN with an FP8 cache, or "
-        "TRITON_MLA for latent attention"
+        "leave out --attention-backend, or pass TRITON_ATTN, or TRITON_MLA for latent "
+        "attention"
     ),
     "cudagraph_mode is FULL": "leave cudagraph_mode out of --compilation-config",
     "fused with quantization": "leave fuse_attn_quant out of --compilation-config",
-    " cache": "pass --kv-cache-dtype auto or fp8",
+    "monokernel": "leave out --monokernel",
+    " cache": "pass --kv-cache-dtype auto, or fp8 on a card that has FP8",
 }
 
 

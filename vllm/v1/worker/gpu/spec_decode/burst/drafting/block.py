@@ -19,6 +19,7 @@ from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.attention import BlockAttentionLayers
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.cache import DraftCache
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.layout import (
     NO_SLOT,
@@ -70,6 +71,10 @@ class BlockSpeculator(BurstSpeculator):
         self, target_model: nn.Module, target_attn_layer_names: set[str]
     ) -> nn.Module:
         drafter = load_drafter(target_model, self.vllm_config, self.draft)
+        layers = (each.attn for each in drafter.model.attentions)
+        self.attention = BlockAttentionLayers(
+            layers, self.num_query_per_req, self.device
+        )
         depth = self.vllm_config.model_config.get_total_num_hidden_layers()
         self.reads_final_norm = (
             self.draft.last_tap_is_normed
@@ -117,6 +122,7 @@ class BlockSpeculator(BurstSpeculator):
             self.max_num_tokens,
             self.device,
         )
+        self.attention.bind(self.cache.causal_layers, self.max_num_reqs)
         self.bound = None
         if all(has_plain_pages(each.attn, self.device) for each in attentions):
             self.bound = self.cache.bound(self.plan.options.draft_context)

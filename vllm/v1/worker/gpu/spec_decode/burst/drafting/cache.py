@@ -45,6 +45,7 @@ class DraftCache:
             )
             for index in self.layer_groups
         }
+        self.causal_layers = {name: self.causal[group_of[name]] for name in layers}
         slots = make_slot_mappings(len(self.causal), max_tokens, device)
         self.context_slots = dict(zip(self.causal, slots, strict=True))
 

@@ -55,6 +55,8 @@ def why_config_needs_chains(config: VllmConfig) -> str | None:
         return "cudagraph_mode is FULL"
     if compilation.pass_config.fuse_attn_quant:
         return "attention is fused with quantization"
+    if config.kernel_config.monokernel:  # Such a decode has its own attention.
+        return "monokernel is on"
     return why_connector_needs_chains(config.kv_transfer_config)
 
 

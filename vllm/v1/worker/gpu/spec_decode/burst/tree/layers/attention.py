@@ -6,21 +6,20 @@ from typing import Any
 
 import torch
 
-from vllm.model_executor.drafters.layers import cache_scales, has_plain_cache
-from vllm.model_executor.kernels.burst import card_of
-from vllm.model_executor.kernels.burst.activations import FP8
+from vllm.model_executor.drafters.layers import has_plain_cache
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionType
-from vllm.v1.attention.backends.burst.split_kv import (
-    Geometry,
-    SplitKVSchedule,
-    choose_tiling,
-    schedule_splits,
-)
-from vllm.v1.attention.backends.burst.tree import Launch, Paged, Softmax, tree_attention
+from vllm.v1.attention.backends.burst.split_kv import Geometry
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.launcher import (
+    Launcher,
+    Step,
+    geometry_of,
+    paged_of,
+    softmax_of,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.paged import PagedLayers
 from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import may_have_trees
 
@@ -34,6 +33,14 @@ KNOWN_IMPLS = (
     *("FlashAttentionImpl", "FlashAttentionDiffKVImpl", "PortableAttentionImpl"),
     *("TritonAttentionImpl", "TritonAttentionDiffKVImpl"),
 )
+FLASHINFER = "vllm.v1.attention.backends.flashinfer"
+
+
+def is_on_flashinfer(layer: Attention) -> bool:
+    """We replace that backend's metadata builder, so a subclass does not count."""
+    classes = layer.attn_backend, type(layer.impl)
+    names = [f"{each.__module__}.{each.__qualname__}" for each in classes]
+    return names == [f"{FLASHINFER}.FlashInferBackend", f"{FLASHINFER}.FlashInferImpl"]
 
 
 class TreeAttention(PagedLayers):
@@ -42,23 +49,14 @@ class TreeAttention(PagedLayers):
 
     def __init__(self, layers: Mapping[str, Any], inputs: TreeInputs):
         super().__init__(layers, inputs)
-        buffers = inputs.buffers
-        self.is_needed = False
-        self.launches: dict[Geometry, Launch] = {}
+        self.step, self.launcher = Step(), Launcher(self.trees)
         for layer in self.layers.values():
-            dims = layer.head_size, layer.head_size_v
-            shape = Geometry(
-                layer.num_kv_heads,
-                layer.num_heads // layer.num_kv_heads,
-                layer.head_size_v,
-                layer.sliding_window,
-                choose_tiling(max(dims), layer.dtype.itemsize, card_of(buffers.device)),
-            )
-            if shape not in self.launches:
-                splits = SplitKVSchedule.allocate(
-                    shape, buffers.max_num_reqs, buffers.device
-                )
-                self.launches[shape] = Launch(shape, splits, MAX_PREFILL_ROWS)
+            if is_on_flashinfer(layer):
+                from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import flashinfer
+
+                flashinfer.share_layer(layer, self.launcher, self.step)
+                continue
+            shape = self.launcher.add(geometry_of(layer, self.launcher.device))
             # A backend can only be replaced for the whole process, and the one that
             # vLLM chose must still run the steps that have no trees.
             stock = layer.impl.forward
@@ -69,10 +67,10 @@ class TreeAttention(PagedLayers):
         if type(layer) is not Attention or layer.attn_type != AttentionType.DECODER:
             return f"the target has {type(layer).__name__} layers of another kind"
         impl = layer.impl
-        if type(impl).__name__ not in KNOWN_IMPLS:
+        if type(impl).__name__ not in KNOWN_IMPLS and not is_on_flashinfer(layer):
             return (
                 f"the attention backend is {layer.attn_backend.get_name()} (trees need "
-                "--attention-backend FLASH_ATTN or TRITON_ATTN)"
+                "vLLM's own FLASH_ATTN, FLASHINFER or TRITON_ATTN)"
             )
         features = {
             "ALiBi": getattr(impl, "alibi_slopes", None) is not None,
@@ -88,19 +86,13 @@ class TreeAttention(PagedLayers):
         return found and f"the target's attention has {found}"
 
     def prepare(self, batch: InputBatch | None) -> None:
-        self.is_needed = batch is None or may_have_trees(batch)
-        max_rows = MAX_PREFILL_ROWS
-        if batch is not None and batch.num_scheduled_tokens.max() > max_rows:
-            # The backend's kernel runs anyway, so it gets every prefill.
-            max_rows = self.trees.depths.shape[1]
-        for shape, launch in self.launches.items():
-            if launch.max_rows != max_rows:
-                self.launches[shape] = launch._replace(max_rows=max_rows)
-
-    def _schedule(self) -> None:
-        starts, lengths = self.buffers.query_start_loc, self.buffers.seq_lens
-        for shape, splits, max_rows, _ in self.launches.values():
-            schedule_splits(starts, lengths, max_rows, shape, splits.table)
+        self.step.max_rows = MAX_PREFILL_ROWS
+        if batch is not None and not may_have_trees(batch):
+            self.step.max_rows = 0
+        elif batch is not None and batch.num_scheduled_tokens.max() > MAX_PREFILL_ROWS:
+            # The backend's kernel runs anyway, so it gets every prefill. The first pass
+            # of a `draft_model` has one row more than a tree.
+            self.step.max_rows = self.trees.depths.shape[1] + 1
 
     def _forward(
         self,
@@ -111,24 +103,12 @@ class TreeAttention(PagedLayers):
         **kwargs: Any,
     ) -> torch.Tensor:
         """This runs inside vLLM's attention op, which is never compiled."""
-        layer, query, _, _, cache, metadata = args
-        if not self.is_needed or metadata is None or metadata.max_query_len == 1:
+        layer, query, *_, metadata = args
+        max_rows = self.step.max_rows
+        if not max_rows or metadata is None or metadata.max_query_len == 1:
             return stock(*args, output=output, **kwargs)
-        launch = self.launches[shape]
-        if self.enter_pass():
-            self._schedule()
-            launch = launch._replace(may_start_early=False)
-        if metadata.max_query_len > launch.max_rows:
+        if metadata.max_query_len > max_rows:
             stock(*args, output=output, **kwargs)
-        paged = Paged(
-            cache.view(FP8) if cache.itemsize == 1 else cache,
-            metadata.block_table,
-            metadata.query_start_loc,
-            metadata.seq_lens,
-            *cache_scales(layer),
-        )
-        softmax = Softmax(
-            layer.impl.scale, layer.impl.logits_soft_cap, layer.impl.sinks
-        )
-        tree_attention(query, paged, self.trees, softmax, output, launch)
+        paged, softmax = paged_of(layer, metadata), softmax_of(layer)
+        self.launcher.attend(query, paged, softmax, output, shape, max_rows)
         return output
