@@ -43,7 +43,7 @@ def explained(configs, card, spec=None, **flags):
         ("B200", {"kv_cache_dtype": "nvfp4"}, "fp8", "nvfp4", "--kv-cache-dtype"),
         ("B200", {"monokernel": True}, "fp8", "monokernel", "--monokernel"),
         ("RTX 5090", {"kv_cache_dtype": "fp8"}, "fp8", None, None),
-        ("A100", {"kv_cache_dtype": "fp8"}, "original", "fp8", "--kv-cache-dtype"),
+        ("A100", {"kv_cache_dtype": "fp8"}, "original", None, None),
         ("H100", {"kv_cache_dtype": "fp8_e5m2"}, "fp8", "e5m2", "--kv-cache-dtype"),
         ("H100", {"pipeline_parallel_size": 2}, "fp8", "pipeline", "--tensor-parallel"),
         (

@@ -115,7 +115,7 @@ def start(target, spec, live=OURS, **options):
     [
         ("B200", "LBHNC", {"TRT-LLM prefill", "TRT-LLM decode"}),
         ("RTX 5090", "LBNHC", {"planned prefill", "XQA"}),
-        ("RTX 4090", "LBHNC", {"planned prefill"}),
+        ("A100", "LBHNC", {"planned prefill"}),
     ],
 )
 def test_an_fp8_cache_on_each_card(

@@ -122,7 +122,7 @@ def main():
 
 
 def compile_ampere_kernels():
-    """These cards have no FP8, so drafts are in int8 and caches in 16 bits."""
+    """These cards have no FP8, so drafts are in int8, and an FP8 cache is bytes."""
     cache, zero = ProposalCache(1, 7, False, CPU), torch.zeros(1, dtype=torch.int64)
     for sampled_drafts in (False, True):
         launch.warm_up(VerifyConfig(7), VOCAB, torch.bfloat16, sampled_drafts, CPU)
@@ -132,7 +132,8 @@ def compile_ampere_kernels():
     select_path(*inputs[:3], cache.draws, inputs[3])
     block_conv_triton(x, x[:2], x[:, :128], 8)
     norm_rope_triton(*write_inputs(1, 4, 128, x.dtype, x.dtype, CPU)[:2], 3)
-    cache_write_triton(*write_inputs(2, 0, 128, x.dtype, x.dtype, CPU), 1.0, None)
+    for stored in x.dtype, torch.uint8:
+        cache_write_triton(*write_inputs(2, 0, 128, x.dtype, stored, CPU), 1.0, None)
     activations.add_norm_triton(x[None], x, x[0], 1e-6, x.dtype)
     activations.quantize_triton(x, x.dtype, True)
     for rows in (1, 64, 128):

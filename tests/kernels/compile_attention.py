@@ -16,7 +16,7 @@ CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
 def compile_attention(card, has_fp8):
     for dims, dtype, cache, window, has_extras in [
-        *[((128, 128), BF16, FP8, None, False)] * has_fp8,
+        ((128, 128), BF16, FP8 if has_fp8 else torch.uint8, None, False),
         ((128, 128), BF16, BF16, None, False),
         ((256, 256), BF16, BF16, 9, False),
         ((192, 128), BF16, BF16, 128, True),
@@ -29,7 +29,7 @@ def compile_attention(card, has_fp8):
         softmax = softmax_of(has_extras, has_extras, CPU)
         out = query.new_empty(*query.shape[:2], dims[1])
         tree_attention_triton(query, paged, trees, softmax, out, launch)
-        if cache == FP8 or window == 9:
+        if cache.itemsize == 1 or window == 9:
             launch = launch._replace(shape=decode_geometry(shape))
             tree_attention_triton(query, paged, trees, softmax, out, launch)
     split_kv.schedule_splits_triton(*paged[2:4], 63, shape, launch.splits.table)

@@ -13,7 +13,6 @@ from unittest.mock import Mock
 import torch
 
 from vllm.entrypoints.burst.explain.cards import CARDS
-from vllm.model_executor.drafters import layers as draft_layers
 from vllm.model_executor.layers.attention import attention
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
@@ -155,7 +154,7 @@ def pretend(patch, card, only_blocks=False):
     capability = classmethod(lambda *_, **__: DeviceCapability(*CARDS[card].capability))
     portable = type(current_platform)
     platform = type("Card", (portable,), {"get_device_capability": capability})()
-    for module in backend, utils, draft_layers:
+    for module in backend, utils:
         patch.setattr(module, "current_platform", platform)
     patch.setattr(portable, "get_attn_backend_cls", choose)
     patch.setenv("VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE", "16")

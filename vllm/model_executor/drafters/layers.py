@@ -62,21 +62,20 @@ def has_plain_pages(layer: Attention, device: torch.device) -> bool:
     return device.type == "cpu" or layer.attn_backend.get_name() in PLAIN_BACKENDS
 
 
-def is_plain_dtype(cache_dtype: str, capability: tuple[int, int] | None) -> bool:
-    """Triton has no E4M3 before sm_89."""
-    lacks_fp8 = capability and tuple(capability) < (8, 9)
-    return cache_dtype in PLAIN_CACHE_DTYPES and not (
-        lacks_fp8 and "fp8" in cache_dtype
-    )
+def typed_cache(layer: Attention) -> torch.Tensor:
+    """Triton has no E4M3 before sm_89, so our kernels take its bytes there."""
+    cache = layer.kv_cache
+    if cache.itemsize > 1:
+        return cache
+    takes_bytes = cache.is_cuda and not current_platform.supports_fp8()
+    return cache.view(torch.uint8 if takes_bytes else FP8)
 
 
 def has_plain_cache(layer: Attention, device: torch.device) -> bool:
     """Whether our kernels can read and write this layer's cache."""
     return (
         has_plain_pages(layer, device)
-        and is_plain_dtype(
-            layer.kv_cache_dtype, current_platform.get_device_capability()
-        )
+        and layer.kv_cache_dtype in PLAIN_CACHE_DTYPES
         and all(scale.numel() == 1 for scale in cache_scales(layer))
     )
 
@@ -204,9 +203,7 @@ class BlockAttention(nn.Module):
         return queries, keys, values
 
     def destination(self, slots: torch.Tensor) -> Destination:
-        cache = self.attn.kv_cache
-        cache = cache.view(FP8) if cache.itemsize == 1 else cache
-        return Destination(cache, slots, *cache_scales(self.attn)[1:])
+        return Destination(typed_cache(self.attn), slots, *cache_scales(self.attn)[1:])
 
     def write(
         self,

@@ -61,7 +61,7 @@ def explain(flags: EngineArgs, card_name: str | None, concurrency: int) -> Expla
         return Explanation(flags.model, card.name, why_inactive() or why_stock(spec))
     method = spec.speculator_config
     assert isinstance(method, BurstConfig)
-    why_chains = plan.causes.get("token_trees") or why_layers_need_chains(config, card)
+    why_chains = plan.causes.get("token_trees") or why_layers_need_chains(config)
     max_drafts = plan.depth if why_chains and plan.has_auto_budget else plan.max_drafts
     states = plan.describe(max_drafts, why_chains)
     if not isinstance(method, BurstRetrievalConfig):

@@ -1,8 +1,7 @@
 """Foresees from configs what the runner would find in the target's loaded layers."""
 
 from vllm.config import VllmConfig
-from vllm.entrypoints.burst.explain.cards import Gpu
-from vllm.model_executor.drafters.layers import PLAIN_BACKENDS, is_plain_dtype
+from vllm.model_executor.drafters.layers import PLAIN_BACKENDS, PLAIN_CACHE_DTYPES
 from vllm.v1.attention.backends.burst.latent import takes_sizes
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import MAX_HEAD_SIZE
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.latent import LATENT_BACKENDS
@@ -18,9 +17,9 @@ def _why_backend_needs_chains(config: VllmConfig) -> str | None:
     return None
 
 
-def why_layers_need_chains(config: VllmConfig, card: Gpu) -> str | None:
+def why_layers_need_chains(config: VllmConfig) -> str | None:
     target, cache = config.model_config, config.cache_config.cache_dtype
-    features = {f"a {cache} cache": not is_plain_dtype(cache, card.capability)}
+    features = {f"a {cache} cache": cache not in PLAIN_CACHE_DTYPES}
     if target.use_mla:
         text = target.hf_text_config
         sizes = text.kv_lora_rank, text.qk_rope_head_dim

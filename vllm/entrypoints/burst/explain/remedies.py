@@ -36,7 +36,7 @@ REMEDIES = {
     "cudagraph_mode is FULL": "leave cudagraph_mode out of --compilation-config",
     "fused with quantization": "leave fuse_attn_quant out of --compilation-config",
     "monokernel": "leave out --monokernel",
-    " cache": "pass --kv-cache-dtype auto, or fp8 on a card that has FP8",
+    " cache": "pass --kv-cache-dtype auto or fp8",
 }
 
 

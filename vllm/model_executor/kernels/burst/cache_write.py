@@ -48,11 +48,25 @@ def _weight(
 
 
 @triton.jit
+def _e4m3_bits(x: tl.tensor) -> tl.tensor:
+    """Round fp32 to the nearest E4M3, and a tie to even."""
+    size = tl.abs(x)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
+    # The last place of 2 ** 14 in fp32 is worth what a subnormal's is.
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    sign = x.to(tl.int32, bitcast=True) >> 24 & 0x80
+    return (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+
+
+@triton.jit
 def _store(
     place: tl.tensor, x: tl.tensor, scale_ptr: tl.tensor, wanted: tl.tensor
 ) -> None:
     if place.dtype.element_ty.primitive_bitwidth == 8:
         x = tl.clamp(x / tl.load(scale_ptr), -FP8_MAX, FP8_MAX)
+    if place.dtype.element_ty == tl.uint8:
+        x = _e4m3_bits(x)
     tl.store(place, x, wanted)
 
 

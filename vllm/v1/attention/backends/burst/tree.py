@@ -112,7 +112,12 @@ def _load_heads(
     heads: tl.tensor, exists: tl.tensor, DIM: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
     channel = tl.arange(0, LANES)[None, :]
-    return tl.load(heads[:, None] + channel, exists[:, None] & (channel < DIM), 0.0)
+    x = tl.load(heads[:, None] + channel, exists[:, None] & (channel < DIM), 0.0)
+    if heads.dtype.element_ty == tl.uint8:  # These bits are E4M3, which fp16 extends.
+        bits = x.to(tl.uint16)
+        bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
+        x = bits.to(tl.float16, bitcast=True) * 256
+    return x
 
 
 @triton.jit

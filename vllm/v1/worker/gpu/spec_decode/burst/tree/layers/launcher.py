@@ -6,9 +6,8 @@ from typing import Protocol
 import torch
 
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.drafters.layers import cache_scales
+from vllm.model_executor.drafters.layers import cache_scales, typed_cache
 from vllm.model_executor.kernels.burst import card_of
-from vllm.model_executor.kernels.burst.activations import FP8
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends.burst.split_kv import (
     Geometry,
@@ -63,9 +62,8 @@ def decode_geometry(shape: Geometry) -> Geometry:
 
 
 def paged_of(layer: Attention, requests: Requests) -> Paged:
-    cache = layer.kv_cache
     return Paged(
-        cache.view(FP8) if cache.itemsize == 1 else cache,
+        typed_cache(layer),
         requests.block_table,
         requests.query_start_loc,
         requests.seq_lens,
