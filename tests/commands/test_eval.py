@@ -57,7 +57,9 @@ def command(model, folder, prompts):
 
 
 def test_plain_stock_and_ours_give_the_same_replies(model, draft, tmp_path):
-    spec = "--speculative-config", json.dumps(dflash(draft, 3))
+    # A GPU's own budget would soon stop using this random draft.
+    config = dflash(draft, 3, speculator_options={"verify_budget": 3})
+    spec = "--speculative-config", json.dumps(config)
     flags = "--compare", "--concurrency=2,1", "--verbose", "--repeats=2", "--warm-ups=0"
     flags += ("--hf-token=secret",)
     result = run(*command(model, tmp_path, 2), *spec, *flags)

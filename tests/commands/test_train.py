@@ -95,7 +95,9 @@ def test_features_and_logits_are_the_targets(tmp_path, kind):
     if kind == "FP8":
         served = quantized.quantize(target, quantized.fp8_tensor)
     texts = tiny.prompts(70, 9, 41)
-    replies = [Reply(text[:5], text[5:], 0.5, top_k=4) for text in texts]
+    # The hybrid's logits are many times as large, and so is their rounding.
+    temperature = 8 if kind == "hybrid" else 0.5
+    replies = [Reply(text[:5], text[5:], temperature, top_k=4) for text in texts]
     taps = Taps((1, tiny.DEPTH), last_is_normed=True)
     arguments = EngineArgs(
         str(served),
@@ -122,7 +124,7 @@ def test_features_and_logits_are_the_targets(tmp_path, kind):
         assert relative_error(example.features, features) < tolerance
         logits = seen.logits[0, 4:].gather(1, example.candidates[:, :4].cpu())
         assert relative_error(logits, seen.logits[0, 4:].topk(4).values) < tolerance
-        shares = (logits / 0.5).softmax(1)
+        shares = (logits / temperature).softmax(1)
         assert relative_error(example.probabilities[:, :4], shares) < 2 * tolerance
 
 

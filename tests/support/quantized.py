@@ -47,7 +47,7 @@ def mxfp4(weight):
 
 def nvfp4(weight):
     groups, overall = weight.unflatten(1, (-1, 16)), torch.tensor(2 / 6 / FP8_MAX)
-    scales = (groups.abs().amax(2, True) / 6 / overall).to(FP8)
+    scales = (groups.abs().amax(2, True) / 6 / overall).clamp(max=FP8_MAX).to(FP8)
     packed, values = fp4(groups, scales.float() * overall)
     stored = {"weight": packed, "weight_scale": scales[..., 0]}
     return stored | {"weight_scale_2": overall, "input_scale": overall * 16}, values

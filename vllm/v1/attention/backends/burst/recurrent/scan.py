@@ -60,13 +60,14 @@ class Launch(NamedTuple):
     large: Tile  # for the requests that do not fit the small one
     num_warps: int
     programs_per_sm: int
-    max_registers: int | None = None
 
 
 # These come from timings on an H100.
-TILE_16, TILE_32, TILE_64 = Tile(16, 32, 3), Tile(32, 128, 1), Tile(64, 32, 2)
-FEW_ROWS = Launch(1, TILE_16, TILE_16, 4, 4)
-ONE_TREE = Launch(1, TILE_32, TILE_32, 4, 2)
+TILE_16, TILE_32, TILE_64 = Tile(16, 64, 2), Tile(32, 128, 1), Tile(64, 32, 2)
+STEP_OF_16 = Launch(1, TILE_16, TILE_16, 4, 2)
+STEP_OF_32 = Launch(1, TILE_32, TILE_32, 8, 1)
+# A larger step has two launches. With a warp for each head, more states are in flight.
+FEW_ROWS = Launch(1, Tile(16, 16, 3), Tile(16, 16, 3), 1, 8)
 MANY_ROWS = Launch(17, TILE_32, TILE_64, 4, 2)
 
 
@@ -268,7 +269,7 @@ def _launches(max_count: int) -> list[Launch]:
     """In a large step most requests have few rows, and the largest tile would waste."""
     if max_count > 32:
         return [FEW_ROWS, MANY_ROWS]
-    return [FEW_ROWS if max_count <= 16 else ONE_TREE]
+    return [STEP_OF_16 if max_count <= 16 else STEP_OF_32]
 
 
 def tree_scan_triton(
@@ -307,7 +308,6 @@ def tree_scan_triton(
             Tile._make(map(tl.constexpr, launch.small)),
             Tile._make(map(tl.constexpr, launch.large)),
             num_warps=launch.num_warps,
-            maxnreg=launch.max_registers,
             **overlap_options(out.device),
         )
 
