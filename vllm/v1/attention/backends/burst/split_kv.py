@@ -30,7 +30,6 @@ class Tiling(NamedTuple):
     # Below these numbers of keys, a join or a wide tile costs more than it saves.
     min_span: int = 256
     wide_keys: int = 2048
-    lag_tile: int = 999
 
 
 def choose_tiling(dim: int, itemsize: int, card: Card) -> Tiling:

@@ -27,6 +27,7 @@ from vllm.v1.attention.backends.burst.split_kv import (
 )
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+# Weights of up to two to this power can be summed in fp32 over any context.
 HEADROOM = tl.constexpr(64)
 
 
@@ -86,7 +87,6 @@ class _Sizes(NamedTuple):
     KEYS: tl.constexpr
     OVERLAP: tl.constexpr
     RESCALES: tl.constexpr
-    LAG_TILE: tl.constexpr
 
 
 class _Strides(NamedTuple):
@@ -135,7 +135,6 @@ def _attend_tile(
     TILE: tl.constexpr,
 ) -> None:
     """Attend from a tile of one KV head's queries, to one span of its keys."""
-    LAGS: tl.constexpr = not S.RESCALES and TILE >= S.LAG_TILE
     own = splits.table + request
     index = tl.program_id(0) - tl.load(own + END * S.REQUESTS - 1, request > 0, 0)
     spans = tl.load(own + SPANS * S.REQUESTS)
@@ -182,34 +181,25 @@ def _attend_tile(
     pages = paged.table + request.to(tl.int64) * strides.table
     cache = paged.cache + kv_head.to(tl.int64) * strides.head
 
+    # bf16 has the range of fp32, so weights are taken relative to the first tile's
+    # highest score, and the sums need no rescaling. If a later score is beyond the
+    # headroom, the span runs once more, relative to the true peak. fp16 rescales.
     is_due = end > first
     while is_due:
         mass, total = tl.zeros_like(mass), tl.zeros_like(total)
-        weights = tl.zeros([TILE, S.KEYS], tl.float32)
         # Pages are looked up a tile ahead, so every stage can hold keys and values.
         # With a second loop for the masked tiles, ptxas would serialize the products.
         ahead = (first + tl.arange(0, S.KEYS)).to(tl.uint32)
         page = tl.load(pages + ahead // S.PAGE, ahead < end, 0)
-        behind, had = cache + tl.zeros([S.KEYS], tl.int64), ahead < 0
-        for offset in range(first, end + LAGS * S.KEYS, S.KEYS):
+        for offset in range(first, end, S.KEYS):
             key = offset + tl.arange(0, S.KEYS)
             within = (key.to(tl.uint32) % S.PAGE).to(tl.int32) * strides.entry
             entries = cache + page.to(tl.int64) * strides.page + within
             ahead = (key + S.KEYS).to(tl.uint32)
             page = tl.load(pages + ahead // S.PAGE, ahead < end, 0)
             k = _load_heads(entries, key < end, S.DIM, S.LANES).to(dtype)
-            if LAGS:
-                had = (key - S.KEYS < end) & (offset > first)
-                v = _load_heads(behind + S.DIM, had, S.VALUE_DIM, S.VALUE_LANES)
-                behind = entries
-            else:
-                v = _load_heads(entries + S.DIM, key < end, S.VALUE_DIM, S.VALUE_LANES)
+            v = _load_heads(entries + S.DIM, key < end, S.VALUE_DIM, S.VALUE_LANES)
             scores = tl.dot(q, k.T, input_precision="ieee")
-            if LAGS:
-                total = tl.dot(
-                    weights.to(dtype), v.to(dtype), total, input_precision="ieee"
-                )
-                mass += tl.sum(weights, 1)
             if S.SOFT_CAP > 0:  # This is tanh.
                 scores = 1 - 2 / (tl.exp2(scores * before_cap) + 1)
             if S.WINDOW > 0 or offset + S.KEYS > root:
@@ -221,21 +211,17 @@ def _attend_tile(
                     theirs = tl.where(is_tree & (key > root), theirs, key - root)
                     visible &= depth[:, None] - theirs[None, :] < S.WINDOW
                 scores = tl.where(visible, scores, float("-inf"))
-            highest_score = tl.max(scores, 1) * scale
-            if LAGS:
-                highest_score = tl.where(offset < end, highest_score, peak)
-            peak = tl.maximum(peak, highest_score)
+            peak = tl.maximum(peak, tl.max(scores, 1) * scale)
             if S.RESCALES:
                 rescale, top = tl.exp2(top - peak), peak
                 mass, total = mass * rescale, total * rescale[:, None]
             else:
                 top = tl.where(offset == first, peak, top)
             weights = tl.exp2(scores * scale - top[:, None])
-            if not LAGS:
-                mass += tl.sum(weights, 1)
-                total = tl.dot(
-                    weights.to(dtype), v.to(dtype), total, input_precision="ieee"
-                )
+            mass += tl.sum(weights, 1)
+            total = tl.dot(
+                weights.to(dtype), v.to(dtype), total, input_precision="ieee"
+            )
         is_due = tl.max(peak - top) > HEADROOM
     if sinks_ptr is not None:
         mass += tl.exp2(sinks - top)
@@ -330,8 +316,7 @@ def tree_attention_triton(
         num_lanes(shape.value_dim),
         tiling.keys,
         overlaps,
-        out.dtype == torch.float16 or tiling.lag_tile == 0,
-        tiling.lag_tile,
+        out.dtype == torch.float16,
     )
     strides = query.stride(0), *paged.cache.stride()[:3], paged.table.stride(0)
     tiles = tokens * shape.group // tiling.queries + len(paged.query_starts) - 1
