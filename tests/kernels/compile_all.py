@@ -53,7 +53,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.drafting.recent_context import (
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path.kernel import select_path
 from vllm.v1.worker.gpu.spec_decode.burst.planning.allot import allot_triton
 from vllm.v1.worker.gpu.spec_decode.burst.planning.children import score_children_triton
-from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import grow_trees_triton
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.kernel import grow_trees_triton
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.kernels import look_up
 from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move_triton
 from vllm.v1.worker.gpu.spec_decode.burst.tree.paths import (

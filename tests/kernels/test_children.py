@@ -8,7 +8,12 @@ from tests.kernels.test_tree import PLANNERS, empty_stats, plan_inputs, texts_of
 from tests.support import DEVICE, relative_error
 from vllm.model_executor.drafters.bigram import BigramKind
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path import select_path
-from vllm.v1.worker.gpu.spec_decode.burst.planning import children, grow
+from vllm.v1.worker.gpu.spec_decode.burst.planning import children
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
+    EVEN_MATCH,
+    NOISE_WEIGHT,
+    SHARPNESS,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.planning.sources import BigramSource
 from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
 
@@ -81,11 +86,11 @@ def likeliest_prefixes(block, request, count, gumbels=None, found=(), match=0):
             query = bigram.previous[parent] * bigram.context[at]
             x = logits + bigram.scale * bigram.following[tokens] @ query
             if gumbels is not None:
-                x += grow.NOISE_WEIGHT.value * gumbels[depth, tokens]
-            probs = (grow.SHARPNESS.value * x).softmax(0).tolist()
+                x += NOISE_WEIGHT.value * gumbels[depth, tokens]
+            probs = (SHARPNESS.value * x).softmax(0).tolist()
             after = dict(zip(tokens.tolist(), probs, strict=True))
             if match and text == found[:depth]:
-                odds = ((match + depth) / grow.EVEN_MATCH.value) ** 1.5
+                odds = ((match + depth) / EVEN_MATCH.value) ** 1.5
                 after = {token: p / (1 + odds) for token, p in after.items()}
                 after[found[depth]] = after.get(found[depth], 0) + odds / (1 + odds)
             chances |= {(*text, t): chances[text] * p for t, p in after.items()}

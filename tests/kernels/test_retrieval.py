@@ -6,7 +6,7 @@ import torch
 from tests.kernels.test_tree import empty_stats
 from tests.support import DEVICE
 from tests.support.trees import lineage, random_trees
-from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import Requests
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import Requests
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import Texts
 from vllm.v1.worker.gpu.spec_decode.burst.planning.retrieval import (
     branches,

@@ -10,6 +10,11 @@ from tests.support import DEVICE
 from tests.support.trees import lineage, random_trees
 from vllm.v1.spec_decode.burst.messages import NUM_BINS
 from vllm.v1.worker.gpu.spec_decode.burst.planning import allot, grow
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
+    CHILDREN,
+    NOISE_WEIGHT,
+    SHARPNESS,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.tree import moves, paths
 from vllm.v1.worker.gpu.spec_decode.burst.verify import noise
 
@@ -21,7 +26,7 @@ def plan_inputs(seed, depth, count, nodes, device=DEVICE, by_parent=False):
     torch.manual_seed(seed)
     tokens = torch.rand(3, depth, 20).topk(count).indices
     found = torch.randint(20, (3, nodes - 1))
-    parents = [grow.CHILDREN.value] if by_parent else []
+    parents = [CHILDREN.value] if by_parent else []
     candidates = tokens, 2 * torch.randn(3, depth, *parents, count)
     requests = [2, 0, 1], [False, True, False], [40, 5, 9], [0.7, 0, 0], [3, 4, 5]
     return (
@@ -82,8 +87,8 @@ def test_a_tree_holds_the_likeliest_prefixes_under_the_targets_noise():
     grow.grow_trees_reference(*inputs, empty_stats())
     tokens, positions = candidates.tokens[1], torch.arange(39, 42, device=DEVICE)
     gumbels = noise.gumbel(requests.seeds[0], positions[:, None], tokens, False)
-    scores = candidates.scores[1] + grow.NOISE_WEIGHT.value * 0.7 * gumbels
-    chances = (grow.SHARPNESS.value * scores).softmax(1).tolist()
+    scores = candidates.scores[1] + NOISE_WEIGHT.value * 0.7 * gumbels
+    chances = (SHARPNESS.value * scores).softmax(1).tolist()
     everything = {(): 1.0}
     for depth, row in enumerate(tokens.tolist()):
         for text in [text for text in everything if len(text) == depth]:

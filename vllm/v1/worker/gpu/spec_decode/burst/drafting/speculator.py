@@ -20,7 +20,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.head import DraftHead
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.pass_count import PassCount
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.proposals import ProposalCache
-from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import CHILDREN
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import CHILDREN
 from vllm.v1.worker.gpu.spec_decode.burst.planning.planner import DraftPlanner, Planner
 from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
 from vllm.v1.worker.gpu.spec_decode.burst.verify.sampler import BurstRejectionSampler

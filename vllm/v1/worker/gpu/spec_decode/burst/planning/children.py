@@ -20,7 +20,10 @@ from vllm.v1.worker.gpu.spec_decode.burst.drafting.select_path.kernel import (
     SELECTOR,
     clamp_index,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import CHILDREN, Candidates
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
+    CHILDREN,
+    Candidates,
+)
 
 # A program takes this much of the rank at a time, and `tl.dot` needs at least MIN_TILE.
 # Larger tiles were not timed, but at 256 the compiler runs out of registers.

@@ -7,10 +7,10 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.spec_decode.burst.guides import TreeGrammarOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import (
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import grow_trees
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
     PlanStats,
     Requests,
-    grow_trees,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.planning.guides import MAX_VOCAB, Guides
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import Texts

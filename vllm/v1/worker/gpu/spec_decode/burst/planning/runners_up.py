@@ -10,12 +10,12 @@ import torch
 from vllm.model_executor.drafters.bigram import Shortlist
 from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
-from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import (
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
     CHILDREN,
     NOISE_WEIGHT,
     Candidates,
-    target_noise,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.kernel import target_noise
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import Texts
 from vllm.v1.worker.gpu.spec_decode.burst.planning.sources import CandidateSource
 from vllm.v1.worker.gpu.spec_decode.burst.verify.noise import gumbel

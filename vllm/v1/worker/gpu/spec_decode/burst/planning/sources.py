@@ -9,7 +9,10 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.children import (
     BigramBlock,
     score_children,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import CHILDREN, Candidates
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
+    CHILDREN,
+    Candidates,
+)
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup import kernels, reference
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import (
     LookupResult,

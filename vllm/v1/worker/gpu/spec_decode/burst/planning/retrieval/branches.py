@@ -13,13 +13,17 @@ import torch
 from vllm.model_executor.kernels.burst import by_device
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.burst.tree import Trees
-from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import (
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
     PlanStats,
     Requests,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.kernel import (
     count_nodes,
-    count_nodes_reference,
     store_shape,
     target_noise,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.reference import (
+    count_nodes_reference,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.planning.retrieval.matches import (
     IS_OWN,

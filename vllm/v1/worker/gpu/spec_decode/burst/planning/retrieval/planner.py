@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import PlanStats
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import PlanStats
 from vllm.v1.worker.gpu.spec_decode.burst.planning.planner import Planner
 from vllm.v1.worker.gpu.spec_decode.burst.planning.retrieval.branches import (
     Findings,
