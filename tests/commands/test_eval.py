@@ -56,6 +56,7 @@ def command(model, folder, prompts):
     return ["vllm-burst", "eval", str(file), *flags]
 
 
+@pytest.mark.slow
 def test_plain_stock_and_ours_give_the_same_replies(model, draft, tmp_path):
     # A GPU's own budget would soon stop using this random draft.
     config = dflash(draft, 3, speculator_options={"verify_budget": 3})

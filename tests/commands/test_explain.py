@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.support import ROOT, hybrids, run
+from tests.support import ROOT, hybrids, hybrids, run
 from tests.support.engines import dflash
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.explain import measurements
@@ -122,10 +122,17 @@ def test_each_remedy_has_its_cause_and_its_flags():
     assert flags - parser._option_string_actions.keys() == set()
 
 
-def test_the_measurements_are_the_benchmarks():
-    results = json.loads((ROOT / "benchmarks/results/serving-dense.json").read_text())
+def test_a_hybrid_is_shown_the_hybrid_pairs_row(configs, tmp_path):
+    hybrid = hybrids.save(hybrids.qwen3_next, tmp_path)
+    assert "at Qwen3-8B's cost" in str(explained(configs, "H100"))
+    assert "at Qwen3.8-27B's cost" in str(explained([hybrid, configs[1]], "H100"))
+
+
+@pytest.mark.parametrize("pair", measurements.PAIRS)
+def test_the_measurements_are_the_benchmarks(pair):
+    results = json.loads((ROOT / f"benchmarks/results/serving-{pair}.json").read_text())
     speedups = {row["case"]: row["speedup"] for row in results["rows"]}
     assert measurements.CARD in results["device"]
-    for load, ours in measurements.SPEEDUPS.items():
+    for load, ours in measurements.PAIRS[pair].speedups.items():
         saved = [speedups[f"concurrency {load}, {x}"] for x in ("greedy", "sampled")]
         assert ours == pytest.approx(saved, abs=0.0051)
