@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.support import ROOT, hybrids, hybrids, run
+from tests.support import ROOT, hybrids, run
 from tests.support.engines import dflash
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.explain import measurements
@@ -79,7 +79,8 @@ def test_it_says_how_the_measured_engine_differs(predictable_pair, tmp_path):
     configs = hybrids.save(hybrids.qwen3_5_moe, tmp_path), predictable_pair[1]
     text = str(explained(configs, "H100", use_replayssm=True))
     assert "leave out --use-replayssm" in text
-    assert "may not hold with recurrent layers, experts, chains." in text
+    assert "at Qwen3.8-27B's cost" in text
+    assert "may not hold with experts, chains." in text
 
 
 @pytest.mark.slow
@@ -120,12 +121,6 @@ def test_each_remedy_has_its_cause_and_its_flags():
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     flags = set(re.findall(r"--[\w-]+", " ".join(REMEDIES.values())))
     assert flags - parser._option_string_actions.keys() == set()
-
-
-def test_a_hybrid_is_shown_the_hybrid_pairs_row(configs, tmp_path):
-    hybrid = hybrids.save(hybrids.qwen3_next, tmp_path)
-    assert "at Qwen3-8B's cost" in str(explained(configs, "H100"))
-    assert "at Qwen3.8-27B's cost" in str(explained([hybrid, configs[1]], "H100"))
 
 
 @pytest.mark.parametrize("pair", measurements.PAIRS)

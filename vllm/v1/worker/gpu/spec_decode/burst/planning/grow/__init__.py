@@ -7,9 +7,7 @@ own ancestors, as the verifier's do. A grammar's guide strikes out children, and
 others.
 """
 
-import torch
-
-from vllm.v1.attention.backends.burst.tree import Trees
+from vllm.model_executor.kernels.burst import by_device
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
     Candidates,
     PlanStats,
@@ -19,21 +17,8 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.kernel import grow_trees
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.reference import (
     grow_trees_reference,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.planning.guides import Guides
-from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.penalties import Penalties
 
+__all__ = ["Candidates", "PlanStats", "Requests", "grow_trees"]
 
-def grow_trees(
-    candidates: Candidates,
-    found: torch.Tensor,
-    matches: torch.Tensor,
-    requests: Requests,
-    trees: Trees,
-    out: torch.Tensor,
-    stats: PlanStats,
-    penalties: Penalties | None = None,
-    guides: Guides | None = None,
-) -> None:
-    """Write `trees` and their tokens. A request that needs a chain keeps its `out`."""
-    run = grow_trees_triton if out.is_cuda else grow_trees_reference
-    run(candidates, found, matches, requests, trees, out, stats, penalties, guides)
+# It writes the trees and their tokens. A request that needs a chain keeps its `out`.
+grow_trees = by_device(grow_trees_triton, grow_trees_reference)
