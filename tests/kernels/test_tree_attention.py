@@ -7,7 +7,7 @@ from tests.support import DEVICE, relative_error
 from tests.support.trees import lineage, random_trees
 from vllm.model_executor.kernels.burst import card_of
 from vllm.model_executor.kernels.burst.activations import FP8
-from vllm.v1.attention.backends.burst import split_kv
+from vllm.v1.attention.backends.burst import split_kv, tree
 from vllm.v1.attention.backends.burst.tree import (
     Launch,
     Paged,
@@ -131,6 +131,28 @@ def test_late_keys_that_outweigh_the_first_beyond_fp32s_range():
     query, paged, trees = attention_inputs(16, torch.float32, torch.float32)
     paged.cache[paged.table[:, 5:].long(), :, :, :16] *= 200
     launch = scheduled(query, paged, None, query.dtype, 70)
+    expected, ours = (
+        attend(run, query, paged, trees, softmax_of(False, True), query.dtype, launch)
+        for run in (tree_attention_reference, tree_attention_triton)
+    )
+    assert relative_error(ours, expected) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_long_context_whose_old_keys_vanish_beside_the_latest():
+    """Their scores are the reference, and one head puts them far below the rest."""
+    query, paged, trees = attention_inputs(16, torch.float32, torch.float32)
+    num_pages = 2 * tree.MIN_ANCHORED_SPAN.value // PAGE + 16
+    table = torch.arange(num_pages, dtype=torch.int32, device=DEVICE)[None]
+    lengths = table.new_tensor([num_pages * PAGE])
+    paged = paged._replace(
+        table=table, query_starts=table.new_tensor([0, 9]), seq_lens=lengths
+    )
+    paged.cache[: num_pages - 3, :, :, 0] = -1000
+    query = query[:9]
+    query[:, :, 0] = query.new_tensor([1, 1, 0, 1, -1, 0.01])
+    launch = scheduled(query, paged, None, query.dtype, programs=4)
+    assert launch.splits.table[split_kv.SPANS.value, 0] == 2
     expected, ours = (
         attend(run, query, paged, trees, softmax_of(False, True), query.dtype, launch)
         for run in (tree_attention_reference, tree_attention_triton)

@@ -29,6 +29,8 @@ from vllm.v1.attention.backends.burst.split_kv import (
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Weights of up to two to this power can be summed in fp32 over any context.
 HEADROOM = tl.constexpr(64)
+# A span of this many keys starts from the latest keys' scores, so as not to run twice.
+MIN_ANCHORED_SPAN = tl.constexpr(768)
 
 
 class Trees(NamedTuple):
@@ -160,6 +162,13 @@ def _attend_tile(
     is_tree, depths = slot >= 0, trees.depths + slot * S.NODES
     depth = tl.where(is_tree, tl.load(depths + node, is_tree, 0), node)
     seen = tl.load(trees.ancestors + slot * S.NODES + node, is_tree, -1)
+    pages = paged.table + request.to(tl.int64) * strides.table
+    cache = paged.cache + kv_head.to(tl.int64) * strides.head
+    may_anchor: tl.constexpr = not (S.RESCALES or S.WINDOW > 0 or S.SOFT_CAP > 0)
+    is_long = tl.minimum(end, root) - first >= MIN_ANCHORED_SPAN
+    anchor = root - tl.arange(0, 16)
+    its_page = tl.load(pages + anchor // S.PAGE, is_long, 0).to(tl.int64)
+    anchors = cache + its_page * strides.page + anchor % S.PAGE * strides.entry
     await_inputs(S.OVERLAP)
     start_next(S.OVERLAP)
 
@@ -176,10 +185,14 @@ def _attend_tile(
         sinks = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
         sinks = tl.where(span == 0, sinks, float("-inf"))
         peak = tl.maximum(sinks, peak)
+    if may_anchor and is_long:
+        # A head may score recent keys far above old ones. Every query sees these, so
+        # weights that vanish beside theirs do not matter in any span.
+        latest = _load_heads(anchors, anchor >= 0, S.DIM, S.LANES).to(dtype)
+        highs = tl.max(tl.dot(q, latest.T, input_precision="ieee"), 1)
+        peak = tl.maximum(peak, highs * scale)
     top, mass = peak, tl.zeros([TILE], tl.float32)
     total = tl.zeros([TILE, S.VALUE_LANES], tl.float32)
-    pages = paged.table + request.to(tl.int64) * strides.table
-    cache = paged.cache + kv_head.to(tl.int64) * strides.head
 
     # bf16 has the range of fp32, so weights are taken relative to the first tile's
     # highest score, and the sums need no rescaling. If a later score is beyond the
