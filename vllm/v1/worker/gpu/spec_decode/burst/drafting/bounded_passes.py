@@ -20,17 +20,16 @@ from vllm.v1.worker.gpu.spec_decode.burst.drafting.recent_context import (
     Bound,
     drop_pages,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import KNOWN_IMPLS
 from vllm.v1.worker.utils import AttentionGroup
-
-# These read the tables and lengths on the device, even after their metadata is built.
-DEVICE_IMPLS = "FlashAttention", "TritonAttention", "PortableAttention"
 
 
 def why_unbounded(layers: Mapping[str, Any]) -> str | None:
     for layer in layers.values():
         if type(layer) is not Attention:
             return f"the draft has {type(layer).__name__} layers"
-        if not type(layer.impl).__name__.startswith(DEVICE_IMPLS):
+        # These read the tables and lengths on the device, after the metadata is built.
+        if type(layer.impl).__name__ not in KNOWN_IMPLS:
             return f"the draft's attention backend is {layer.attn_backend.get_name()}"
         if layer.sliding_window:
             return "the draft has a sliding window"
