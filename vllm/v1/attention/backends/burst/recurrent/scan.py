@@ -49,6 +49,8 @@ class Gates(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """These are integers on the host, and `tl.constexpr` in the kernel."""
+
     rows: Any
     values: Any  # of the state in each pass
     num_stages: Any
@@ -63,8 +65,8 @@ class Launch(NamedTuple):
 
 
 # These come from timings on an H100.
-TILE_16, TILE_32, TILE_64 = Tile(16, 64, 2), Tile(32, 128, 1), Tile(64, 32, 2)
-STEP_OF_16 = Launch(1, TILE_16, TILE_16, 4, 2)
+TILE_32, TILE_64 = Tile(32, 128, 1), Tile(64, 32, 2)
+STEP_OF_16 = Launch(1, Tile(16, 64, 2), Tile(16, 64, 2), 4, 2)
 STEP_OF_32 = Launch(1, TILE_32, TILE_32, 8, 1)
 # A larger step has two launches. With a warp for each head, more states are in flight.
 FEW_ROWS = Launch(1, Tile(16, 16, 3), Tile(16, 16, 3), 1, 8)

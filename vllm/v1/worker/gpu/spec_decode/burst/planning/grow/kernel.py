@@ -55,6 +55,20 @@ def target_noise(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.
 
 
 @triton.jit
+def take_best_edge(
+    frontier: tl.tensor, edge: tl.tensor, newest: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Give the highest chance among [nodes, children], its edge, and what is left.
+
+    When no candidate is left, the newest node's first edge is taken.
+    """
+    best = tl.max(frontier)
+    taken = tl.min(tl.where(frontier == best, edge, edge.shape[0] * edge.shape[1]))
+    taken = tl.where(best >= 0, taken, newest * edge.shape[1])
+    return best, taken, tl.where(edge == taken, -1.0, frontier)
+
+
+@triton.jit
 def store_shape(
     trees: Trees,
     slot: tl.tensor,
@@ -207,12 +221,8 @@ def _grow_tree(
         frontier = tl.where(is_newest, probs[None, :], frontier)
         edge_tokens = tl.where(is_newest, tokens[None, :], edge_tokens)
 
-        best = tl.max(frontier)
-        taken = tl.min(tl.where(frontier == best, edge, LANES * CHILDREN))
-        # When no candidate is left, any token may follow the newest node.
-        taken = tl.where(best >= 0, taken, newest * CHILDREN)
+        best, taken, frontier = take_best_edge(frontier, edge, newest)
         parent, is_next = taken // CHILDREN, node == newest + 1
-        frontier = tl.where(edge == taken, -1.0, frontier)
         depth = tl.sum(tl.where(node == parent, depths, 0)) + 1
         prob = tl.maximum(best, 0.0)
         place = taken % CHILDREN

@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.kernel import (
     count_nodes,
     store_shape,
+    take_best_edge,
     target_noise,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.reference import (
@@ -159,12 +160,8 @@ def _grow_branches_kernel(
         frontier = tl.where(is_newest, probs[None, :], frontier)
         edge_tokens = tl.where(is_newest, tokens[None, :], edge_tokens)
 
-        best = tl.max(frontier)
-        taken = tl.min(tl.where(frontier == best, edge, LANES * OFFERS))
-        # When no candidate is left, token 0 follows the newest node.
-        taken = tl.where(best >= 0, taken, newest * OFFERS)
+        best, taken, frontier = take_best_edge(frontier, edge, newest)
         parent, is_next = taken // OFFERS, node == newest + 1
-        frontier = tl.where(edge == taken, -1.0, frontier)
         siblings = tl.sum(tl.where(node[:, None] == parent, edge_tokens, 0), 0)
         token = tl.maximum(tl.sum(tl.where(lane == taken % OFFERS, siblings, 0)), 0)
         following = tl.where(siblings == token, matches, 0)

@@ -14,6 +14,7 @@ import torch
 
 from vllm.config import VllmConfig
 from vllm.config.burst.plan import with_vllm_k
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.drafters.layers import PLAIN_CACHE_DTYPES, cache_scales
 from vllm.model_executor.kernels.burst import card_of
 from vllm.model_executor.layers.attention.mla_attention import (
@@ -135,6 +136,7 @@ class TreeLatentAttention(PagedLayers):
         device, num_reqs = self.buffers.device, self.buffers.max_num_reqs
         self.step = Step()
         self.splits: dict[Geometry, SplitKVSchedule] = {}
+        self.scheduled_pass: object = None  # Its forward context.
         for layer in layers.values():
             shape = latent_geometry(
                 layer.num_heads, layer.kv_lora_rank, card_of(device)
@@ -190,6 +192,10 @@ class TreeLatentAttention(PagedLayers):
             self.trees.slots.fill_(-1)
 
     def _schedule(self, latents: Latents) -> None:
+        """The first layer of a pass does this, so that a CUDA graph records it."""
+        if self.scheduled_pass is get_forward_context():
+            return
+        self.scheduled_pass = get_forward_context()
         starts, lengths = latents.query_starts, latents.seq_lens
         for shape, splits in self.splits.items():
             schedule_splits(starts, lengths, MAX_LATENT_ROWS, shape, splits.table)
@@ -214,8 +220,7 @@ class TreeLatentAttention(PagedLayers):
         latents = Latents(
             kv_cache, decode.block_table, starts, decode.seq_lens, cache_scale
         )
-        if self.enter_pass():
-            self._schedule(latents)
+        self._schedule(latents)
         out = q[0].new_empty(q[0].shape, dtype=layer.act_dtype)
         queries, splits = Queries(*q, q_scale), self.splits[shape]
         latent_attention(queries, latents, self.trees, layer.scale, out, shape, splits)

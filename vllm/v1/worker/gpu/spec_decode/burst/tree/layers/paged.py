@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from vllm.forward_context import get_forward_context
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs, TreeLayers
@@ -17,7 +16,6 @@ class PagedLayers(TreeLayers):
     def __init__(self, layers: Mapping[str, Any], inputs: TreeInputs):
         super().__init__(layers, inputs)
         self.caches: list[tuple[int, Movable]] = []  # With the KV group of each.
-        self.latest_pass: object = None  # Its forward context.
 
     def cache_of(self, layer: Any) -> torch.Tensor:
         """Give a layer's cache as [pages, KV heads, page size, channels]."""
@@ -33,11 +31,3 @@ class PagedLayers(TreeLayers):
         starts, slots = self.buffers.query_start_loc, self.block_tables.slot_mappings
         for group, caches in self.caches:
             move(caches, starts, slots[group], paths)
-
-    def enter_pass(self) -> bool:
-        """Return True only for the first layer of each forward pass.
-
-        That layer makes the split-KV schedule, so that a CUDA graph records it.
-        """
-        previous, self.latest_pass = self.latest_pass, get_forward_context()
-        return previous is not self.latest_pass
