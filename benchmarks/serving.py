@@ -1,8 +1,7 @@
 """Output tokens a second of a widened pair, on real prompts, against best stock.
 
-serving_sides.py has the pairs, the sides and the cases. An engine of the dense pair
-needs up to 36 GiB, and as many as `--at-once` take turns on one GPU. One of a hybrid
-pair needs up to 60 GiB.
+serving_sides.py has the pairs, the sides and the cases. An engine needs up to 75 GiB,
+and as many as `--at-once` take turns on one GPU.
 """
 
 import argparse
@@ -23,28 +22,25 @@ from benchmarks.plain_steps import STEP_BATCHES, plain_steps_ms
 from benchmarks.report import Report
 from benchmarks.serving_load import serve_without_stalls, warm_up
 from benchmarks.serving_schemas import INSTRUCTION
-from benchmarks.serving_sides import (
-    LOADS,
-    LONG_PROMPT,
-    MAX_MODEL_LEN,
-    PAIRS,
-    Case,
-    Side,
-)
+from benchmarks.serving_sides import LOADS, MAX_MODEL_LEN, PAIRS, REPLAY, Case, Side
 from benchmarks.trees import editing_prompts
 from vllm.entrypoints.burst.option_types import positive
 from vllm.model_executor.drafters.shipped import fetch_target
 
 MAX_SHORT_PROMPT = 1024
+# A draft's context is bounded from about half this length on, by a kernel of its own.
+WARM_UP_TOKENS = 8000
 # At one request plain decoding is slow, and as fast on any text, so it does less.
 PLAIN_REQUESTS = 2
-# A side is run again only if it comes this near to the best of stock's sides.
+# A side is run again, or on long prompts, only if it comes this near to best stock.
 CONTENDER = 0.95
 # The public shape needs only these graphs, and so starts fast.
 PUBLIC_SIDE = Side(
     None,
     {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [*STEP_BATCHES]},
-    options=dict(max_num_seqs=max(STEP_BATCHES), kv_cache_memory_bytes=8 << 30),
+    options=dict(
+        REPLAY, max_num_seqs=max(STEP_BATCHES), kv_cache_memory_bytes=12 << 30
+    ),
 )
 
 
@@ -103,22 +99,18 @@ def choose_prompts(gsm8k, spec_bench, tokenizer):
     tasks = read_prompts(gsm8k, spec_bench)
     sums, others = tasks.pop(("GSM8K", "")), [*chain(*tasks.values())]
 
-    def alternating(ending):
-        both = (encoded([text + ending for text in texts]) for texts in (sums, others))
-        return [*chain(*zip(*both, strict=False))]
+    def alternating(*kinds):
+        return [*chain(*zip(*kinds, strict=False))]
 
-    mixed = alternating("")
-    history = [*chain(*mixed[2:])]
+    bare = encoded(sums), encoded(others)
+    asked = (encoded([text + INSTRUCTION for text in kind]) for kind in (sums, others))
+    mixed = alternating(*bare)
     return {
         "mixed": mixed,
-        "schema": alternating(INSTRUCTION),
-        "warm-up": encoded(sums)[len(mixed) // 2 :],
+        "long": mixed,  # Each follows its filler.
+        "schema": alternating(*asked),
+        "warm-up": bare[0][len(mixed) // 2 :],
         "editing": encoded(editing_prompts(tasks["Spec-Bench", "summarization"])),
-        # Each is a long conversation of other prompts, and then one of the first two.
-        "long": [
-            history[index * LONG_PROMPT :][: LONG_PROMPT - len(prompt)] + prompt
-            for index, prompt in enumerate(mixed[:2])
-        ],
     }
 
 
@@ -149,6 +141,8 @@ class Comparison:
         # Each row opens with a prefill of its own size, for which DeepGEMM compiles.
         loads = dict.fromkeys(case.concurrency for case in self.pair.cases)
         cases += [Case(n, "sampled", 1 + n // 8) for n in loads if n > 1]
+        if any(case.prompts == "long" for case in self.pair.cases):
+            cases.append(Case(1, "greedy", 1, "long", WARM_UP_TOKENS))
         for engine in engines.values():
             engine.submit(warm_up, self.prompts, cases, self.stop)
         for name, engine in engines.items():
@@ -171,7 +165,11 @@ class Comparison:
             return False
         if side.loads and case.concurrency not in side.loads:
             return False
-        if repeat == 0 or side.is_ours:
+        if side.is_ours:
+            return True
+        if case.prompts == "long":  # The short row with its load goes before it.
+            case = next(short for short in self.pair.cases if short[:2] == case[:2])
+        elif repeat == 0:
             return True
         speeds = self.speeds(case)
         return speeds[name] >= CONTENDER * speeds[self.best_stock(case)]
@@ -198,11 +196,15 @@ class Comparison:
             report.add(case, public[size], widened, "ms a step")
 
     def report_agreement(self, report, source):
-        case = self.pair.cases[0]
-        replies = self.runs[case]["ours"][0].replies
-        share = agreement(source, self.prompts[case.prompts], replies)
-        report.add("greedy tokens as the small target's", 1, share, "share", True)
-        return share
+        """Give the least share. Filler must not change a reply."""
+        long_cases = [case for case in self.pair.cases if case.prompts == "long"]
+        shares = []
+        for case in self.pair.cases[:1] + long_cases:
+            replies = self.runs[case]["ours"][0].replies
+            shares.append(agreement(source, self.prompts[case.prompts], replies))
+            name = f"tokens as the small target's, {case}"
+            report.add(name, 1, shares[-1], "share", True)
+        return min(shares)
 
     def report(self, report, case):
         if (best := self.best_stock(case)) is None:
@@ -238,7 +240,9 @@ def parse_arguments():
     parser.add_argument(
         "--keep", type=Path, help="a folder to keep the pair in, of up to 19 GB"
     )
-    parser.add_argument("--at-once", type=positive, help="engines on the GPU")
+    parser.add_argument(
+        "--at-once", type=positive, default=1, help="engines on the GPU"
+    )
     parser.add_argument("--cache-gib", type=positive, help="of each engine's KV cache")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--sides", nargs="+", help="run only these against ours")
@@ -254,7 +258,6 @@ def parse_arguments():
         pair = pair._replace(sides={name: pair.sides[name] for name in names})
     return args, pair._replace(
         cases=[c for c in pair.cases if c.concurrency in (args.loads or LOADS)],
-        at_once=args.at_once or pair.at_once,
         cache_gib=args.cache_gib or pair.cache_gib,
     )
 
@@ -270,12 +273,12 @@ def main():
     report = Report(f"serving-{args.pair}", is_partial, module="serving", host=host)
     with tempfile.TemporaryDirectory() as scratch:
         target, spec = pair.make(source, args.keep or Path(scratch))
-        for first in range(0, len(pair.sides), pair.at_once):
-            sides = islice(pair.sides.items(), first, first + pair.at_once)
+        for first in range(0, len(pair.sides), args.at_once):
+            sides = islice(pair.sides.items(), first, first + args.at_once)
             engines = {name: start(pair, side, target, spec) for name, side in sides}
             comparison.warm_up(engines)
-            if pair.is_hybrid and "plain" in engines:
-                comparison.plain_steps = comparison.time_plain_steps(engines["plain"])
+            if plain := engines.get("plain, replay"):
+                comparison.plain_steps = comparison.time_plain_steps(plain)
             for case in pair.cases:
                 comparison.measure(case, engines, args.repeats)
                 comparison.report(report, case)

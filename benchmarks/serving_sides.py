@@ -13,7 +13,7 @@ from benchmarks.serving_schemas import WITH_SCHEMA, widen_tokenizer
 from benchmarks.verify import SAMPLINGS
 from vllm.model_executor.drafters.shipped import shipped_config
 
-MAX_MODEL_LEN, LONG_PROMPT = 32_768, 32_000
+MAX_MODEL_LEN = 131_072
 SIZES = [1, 2, 4, *range(8, 128, 8), *range(128, 1024, 64), *range(1024, 2049, 128)]
 LARGE_GRAPHS = {"cudagraph_capture_sizes": SIZES}
 FULL_GRAPHS = {"cudagraph_mode": "FULL"} | LARGE_GRAPHS
@@ -35,9 +35,11 @@ class Case(NamedTuple):
     sampling: str
     num_requests: int  # that must finish
     prompts: str = "mixed"
+    prompt_tokens: int = 0  # Of a long prompt, with its filler.
 
     def __str__(self):
-        kinds = {"editing": ", editing", "long": ", 32k-token prompts"}
+        length = f", {self.prompt_tokens // 1000}k-token prompts"
+        kinds = {"editing": ", editing", "long": length}
         prompts = kinds.get(self.prompts, "")
         return f"concurrency {self.concurrency}, {self.sampling}{prompts}"
 
@@ -49,8 +51,7 @@ class Pair(NamedTuple):
     cases: list[Case]
     drafter: str = "dflash"
     options: dict | None = None  # Of every side's engine.
-    at_once: int = 3
-    cache_gib: int = 9
+    cache_gib: int = 42  # It holds eight prompts of 32k tokens.
     # The least share of the greedy tokens that the small model must choose too.
     min_agreement: float = 0.9
     is_hybrid: bool = False
@@ -70,26 +71,24 @@ PENALTIES = "repetition", "presence"
 FP8_DRAFT = {"quantization": "fp8"}
 ADAPTIVE = dict(draft_sample_method="probabilistic", enable_adaptive_verification=True)
 REPLAY = {"use_replayssm": True}
-# These sides serve one request at a time, so their cache need hold no more.
-EDITING = dict(prompts=("editing",), options={"kv_cache_memory_bytes": 5 << 30})
-# The usual winner comes early, so that fewer of the others are run twice.
+NGRAM = dict(method="ngram", num_speculative_tokens=16, prompt_lookup_max=5)
+SUFFIX = dict(method="suffix", num_speculative_tokens=16)
+# The usual winner comes early, so that fewer of the others are run twice. In a survey
+# of every row, stock's defaults and `ngram` never won, nor plain decoding at low load.
 SIDES = {
     "ours": Side({}, is_ours=True),
-    "stock, adaptive": Side(ADAPTIVE, LARGE_GRAPHS),
-    "ngram": Side(
-        dict(method="ngram", num_speculative_tokens=16, prompt_lookup_max=5), **EDITING
-    ),
     "stock, FP8 draft": Side(FP8_DRAFT, FULL_GRAPHS),
-    "stock": Side({}),
-    "plain": Side(None, FULL_GRAPHS),
-    "suffix": Side(dict(method="suffix", num_speculative_tokens=16), **EDITING),
+    "stock, adaptive": Side(ADAPTIVE, LARGE_GRAPHS),
+    "plain": Side(None, FULL_GRAPHS, loads=(32, 64, 128)),
+    "suffix": Side(SUFFIX, prompts=("editing",)),
 }
 CHAIN_SIDES = {name: side for name, side in SIDES.items() if "mixed" in side.prompts}
 CHAIN_SIDES["ours"] = Side({"speculator_options": {"token_trees": False}}, is_ours=True)
 NO_DRAFT_SIDES = {
     "ours": Side(dict(method="ngram", num_speculative_tokens=4), is_ours=True),
-    "plain": SIDES["plain"],
-    **{name: Side(SIDES[name].spec) for name in ("ngram", "suffix")},
+    "plain": Side(None, FULL_GRAPHS),
+    "suffix": Side(SUFFIX),
+    "ngram": Side(NGRAM),
 }
 # Delta nets have no full graph of a step with a prefill, and to ask for one would also
 # lose their piecewise graphs. Stock's defaults never won with the dense pair, so every
@@ -100,7 +99,6 @@ HYBRID_SIDES = {
     "replay, adaptive": Side(ADAPTIVE, LARGE_GRAPHS, options=REPLAY),
     "FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, loads=(1, 8)),
     "plain, replay": Side(None, LARGE_GRAPHS, options=REPLAY, loads=(64, 128)),
-    "plain": Side(None, LARGE_GRAPHS, loads=(64, 128)),
 }
 # By the requests at a time: how many must finish.
 LOADS = {1: 12, 8: 48, 32: 128, 64: 192, 128: 320}
@@ -113,13 +111,19 @@ def load_cases(loads):
 
 
 EDITING_CASE = Case(1, "greedy", 8, "editing")
+# A long prefill is slow, so these have few requests. Greedy gives all sides one text.
+LONG_CASES = [
+    Case(1, "greedy", 4, "long", 32_000),
+    Case(8, "greedy", 8, "long", 32_000),
+    Case(1, "greedy", 1, "long", 128_000),
+]
 CASES = [
     *load_cases(LOADS),
     Case(1, "temperature 1", 10),
     *(Case(n, f"{x} penalty", LOADS[n]) for x in PENALTIES for n in (1, 8)),
     *(Case(n, "JSON schema", LOADS[n], "schema") for n in (1, 8)),
     EDITING_CASE,
-    Case(1, "sampled", 2, "long"),
+    *LONG_CASES,
 ]
 
 
@@ -148,16 +152,14 @@ def make_hybrid(shapes, drafter, source, home):
     return home / "target", spec | {"model": str(home / "draft")}
 
 
-def hybrid_pair(shapes, drafter, cache_gib, **options):
-    """States fill most of a card under load, so one engine has it at a time."""
+def hybrid_pair(shapes, drafter, cache_gib, long_cases=(), **options):
     return Pair(
         partial(make_hybrid, shapes, drafter),
         HYBRID_SIDES,
-        load_cases(HYBRID_LOADS),
+        [*load_cases(HYBRID_LOADS), *long_cases],
         drafter,
         # FlashInfer's prefill for the gated delta net compiles for minutes.
         {"additional_config": {"gdn_prefill_backend": "triton"}, **options},
-        at_once=1,
         cache_gib=cache_gib,
         min_agreement=0.8,
         is_hybrid=True,
@@ -168,8 +170,8 @@ PAIRS = {
     "dense": Pair(make_dense, SIDES, CASES),
     "chains": Pair(make_dense, CHAIN_SIDES, load_cases(LOADS), has_trees=False),
     "no-draft": Pair(make_dense, NO_DRAFT_SIDES, [*load_cases(LOADS), EDITING_CASE]),
-    "hybrid": hybrid_pair(widened_hybrid.QWEN3_8_27B, "dflash2", cache_gib=32),
+    "hybrid": hybrid_pair(widened_hybrid.QWEN3_8_27B, "dflash2", 48, LONG_CASES),
     "moe": hybrid_pair(
-        widened_hybrid.QWEN3_6_35B_A3B, "dflash", cache_gib=24, kv_cache_dtype="fp8"
+        widened_hybrid.QWEN3_6_35B_A3B, "dflash", 32, kv_cache_dtype="fp8"
     ),
 }

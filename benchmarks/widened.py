@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
+from benchmarks.filler import IS_FILLER, IS_TEXT, hide_filler
+
 QWEN3_8B = dict(
     vocab_size=151_936,
     hidden_size=4096,
@@ -61,8 +63,10 @@ class Widener:
         return wide
 
     def reader(self, x, rows, columns):
-        """Its added columns meet zeros, and its added rows are never heard."""
+        """Its added columns meet zeros or are zero. Its added rows are never heard."""
         wide = torch.randn(rows[1], columns[1], device=self.device) * x.std()
+        if columns is self.stream:
+            wide[:, [IS_TEXT, IS_FILLER]] = 0
         wide[rows[0][:, None], columns[0]] = x
         return wide
 
@@ -110,6 +114,13 @@ class Widener:
         assert kind.endswith("norm"), name
         return self.vector(x, self.stream)
 
+    def widen_with_filler(self, name, x, has_head_norms):
+        """Heads that gain no channels have no room to tell filler from text."""
+        wide, kind = self.widen(name, x, has_head_norms), name.split(".")[-2]
+        if self.stretch == 1:
+            return wide
+        return hide_filler(kind, wide, self.wide.head_dim, has_head_norms)
+
     def convolution(self, name, x, group_sizes):
         """Of DFlash2. A wide group of channels is a part of one small group."""
         if name.endswith("base_kernel"):
@@ -118,7 +129,9 @@ class Widener:
         groups = x.unflatten(0, (-1, self.small.hidden_size // small))
         rows = torch.arange(self.small.hidden_size // wide), self.stream[1] // wide
         taps = groups.repeat_interleave(small // wide, 1)
-        return torch.cat([self.reader(tap, rows, self.stream) for tap in taps])
+        wide = torch.stack([self.reader(tap, rows, self.stream) for tap in taps])
+        wide[:, IS_TEXT] = 0  # The mark of text must keep its sign.
+        return wide.flatten(0, 1)
 
     def selector(self, name, x, rank):
         """Of DFlash2. The added ranks meet zeros in the successors' codebook."""
@@ -169,9 +182,9 @@ def widen_target(source, folder, unlikely, device, shape=QWEN3_8B, depth=DEPTH):
     def shards():
         for layer in range(depth):
             small = _layer(tensors, "model.layers", layer, small_depth)
-            yield {name: widener.widen(name, x, False) for name, x in small}
+            yield {name: widener.widen_with_filler(name, x, False) for name, x in small}
         for name in ("model.embed_tokens.weight", "model.norm.weight"):
-            yield {name: widener.widen(name, tensors[name], False)}
+            yield {name: widener.widen_with_filler(name, tensors[name], False)}
         head = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
         yield {"lm_head.weight": widener.head(head, unlikely)}
 
@@ -200,7 +213,7 @@ def widen_draft(source, folder, device, shape=QWEN3_8B, depth=DEPTH, options=Non
             return widener.convolution(name, x, sizes)
         if name.startswith("candidate_selector."):
             return widener.selector(name, x, wide["selector_rank"])
-        return widener.widen(name, x, True)
+        return widener.widen_with_filler(name, x, True)
 
     shard = {name: widen(name, x) for name, x in tensors.items()}
     changes = {"num_target_layers": depth, "dflash_config": wide}

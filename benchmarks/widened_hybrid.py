@@ -37,7 +37,7 @@ QWEN3_5 = dict(
     linear_key_head_dim=128,
     linear_value_head_dim=128,
     mamba_ssm_dtype="float32",
-    max_position_embeddings=32_768,
+    max_position_embeddings=131_072,
     tie_word_embeddings=False,
     dtype="bfloat16",
 )

@@ -140,7 +140,7 @@ class SmallModel:
 
     def widen(self, name, factor=1):
         name = f"model.{name}.weight"
-        return self.widener.widen(name, self.tensors[name] * factor, False)
+        return self.widener.widen_with_filler(name, self.tensors[name] * factor, False)
 
     def readers(self, layer, norm, names):
         """They take the norm's weights, since a small one is lost in Qwen's 1 + w."""

@@ -12,7 +12,7 @@ from transformers import (
     MistralForCausalLM,
 )
 
-from benchmarks import widened
+from benchmarks import filler, widened
 from benchmarks.serving_schemas import REPLY_SCHEMA, widen_tokenizer
 from tests.support import relative_error, tiny
 from tests.support.grammars import tokens_of, train_tokenizer
@@ -51,6 +51,11 @@ def test_logits_of_target_and_draft(draft, tmp_path):
     for folder in (wide_draft, tmp_path / "deeper"):
         ours = Oracle(target, folder).draft_logits(text, 20, 7)
         assert relative_error(ours[:, : tiny.VOCAB], expected) < 1e-4
+
+    # The draft's logits come from the target's states, so this checks both.
+    padded = filler.padded(text, 130, WIDE["vocab_size"])
+    ours = Oracle(target, wide_draft).draft_logits(padded, 120, 7)
+    assert relative_error(ours[:, : tiny.VOCAB], expected) < 1e-4
 
 
 def test_added_tokens_have_names_that_only_free_text_allows(tmp_path):

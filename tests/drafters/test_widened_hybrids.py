@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks import serving, widened_hybrid
+from benchmarks import serving, serving_load, widened_hybrid
 from benchmarks.plain_steps import plain_step_ms
+from benchmarks.serving_sides import Case
 from benchmarks.widened_hybrid import QWEN3_6_35B_A3B, QWEN3_8_27B
 from tests.support import hopper, relative_error, tiny
 from tests.support.drafts import check
@@ -142,7 +143,10 @@ class PaddedOracle(Oracle):
 
 
 @pytest.mark.slow
-def test_the_hybrid_pair_writes_and_drafts_as_the_small_one(small, tmp_path):
+def test_the_hybrid_pair_writes_and_drafts_as_the_small_one(
+    small, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(serving_load, "MAX_TOKENS", 4)
     draft = tiny.save_dflash2(tmp_path / "small", {"target_layer_ids": TAPS})
     widened_hybrid.save_pair(small, draft, tmp_path, HYBRID, "cpu", in_fp8=False)
     oracle, prompts = PaddedOracle(small, draft), tiny.prompts(20)
@@ -151,7 +155,13 @@ def test_the_hybrid_pair_writes_and_drafts_as_the_small_one(small, tmp_path):
         cache = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config
         # No group of the target's is padded.
         assert {len(group.layer_names) for group in cache.kv_cache_groups} == {2}
+        short = [prompts[0], prompts[0][:9]]
+        run = serving_load.serve(llm, short, Case(2, "greedy", 2, "long", 40), stop=-1)
     assert prompts[0] + replies(outputs)[0] == oracle.continued(prompts[0], 6)
+    # Filler changes no reply.
+    for index, prompt in enumerate(short):
+        assert prompt + run.replies[index] == oracle.continued(prompt, 4)
+    assert run.tokens_a_second > 0 and run.acceptance_length >= 1
 
 
 @pytest.mark.slow
