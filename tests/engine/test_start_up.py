@@ -13,7 +13,7 @@ import pytest
 import torch
 from transformers import Qwen3Config
 
-from tests.support import run
+from tests.support import hybrids, run, tiny
 
 pytestmark = pytest.mark.gpu
 SHAPE = dict(
@@ -58,8 +58,8 @@ def save_configs(folder):
     Qwen3Config(**SHAPE, **layers, dflash_config=taps).save_pretrained(folder / "draft")
 
 
-def start(folder, side, card, tokens, requests, drafts):
-    flags = json.dumps(dict(max_num_batched_tokens=tokens, max_num_seqs=requests))
+def start(folder, side, card, tokens, requests, drafts, **more):
+    flags = json.dumps(dict(more, max_num_batched_tokens=tokens, max_num_seqs=requests))
     module, pair = "tests.support.start_up", (folder / "target", folder / "draft")
     result = run(sys.executable, "-m", module, side, *pair, drafts, card, flags)
     found = re.search(r"RESULT (\d+)", result.stdout)
@@ -85,3 +85,15 @@ def test_starts_answers_and_keeps_the_cache(engines, name, side):
     ours, stock = (engines[name, each].result() for each in (side, "stock"))
     print(f"{name}, {side}: {ours} tokens of cache, {ours / stock:.2%} of stock's")
     assert ours >= 0.98 * stock
+
+
+def test_a_hybrid_captures_its_graphs_before_its_cache_has_memory(tmp_path):
+    """With vLLM's own sizing, only the null block can be touched until then."""
+    hybrids.save(hybrids.qwen3_5, tmp_path / "target", hybrids.DELTA_NET)
+    tiny.save_draft(tmp_path / "draft", **hybrids.LONG)
+    flags = dict(
+        dtype="bfloat16",
+        language_model_only=True,
+        additional_config={"gdn_prefill_backend": "triton"},
+    )
+    assert start(tmp_path, "trees", *SETTINGS["serve, small card, K=7"], **flags) > 0
