@@ -100,6 +100,8 @@ HYBRID_SIDES = {
     "FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, loads=(1, 8)),
     "plain, replay": Side(None, LARGE_GRAPHS, options=REPLAY, loads=(64, 128)),
 }
+# With the 27B, plain decoding without replay was a third or more below best stock.
+MOE_SIDES = HYBRID_SIDES | {"plain": Side(None, LARGE_GRAPHS, loads=(64, 128))}
 # By the requests at a time: how many must finish.
 LOADS = {1: 12, 8: 48, 32: 128, 64: 192, 128: 320}
 HYBRID_LOADS = {1: 8, 8: 32, 32: 72, 64: 112, 128: 176}
@@ -152,10 +154,10 @@ def make_hybrid(shapes, drafter, source, home):
     return home / "target", spec | {"model": str(home / "draft")}
 
 
-def hybrid_pair(shapes, drafter, cache_gib, long_cases=(), **options):
+def hybrid_pair(shapes, drafter, sides, cache_gib, long_cases=(), **options):
     return Pair(
         partial(make_hybrid, shapes, drafter),
-        HYBRID_SIDES,
+        sides,
         [*load_cases(HYBRID_LOADS), *long_cases],
         drafter,
         # FlashInfer's prefill for the gated delta net compiles for minutes.
@@ -170,8 +172,10 @@ PAIRS = {
     "dense": Pair(make_dense, SIDES, CASES),
     "chains": Pair(make_dense, CHAIN_SIDES, load_cases(LOADS), has_trees=False),
     "no-draft": Pair(make_dense, NO_DRAFT_SIDES, [*load_cases(LOADS), EDITING_CASE]),
-    "hybrid": hybrid_pair(widened_hybrid.QWEN3_8_27B, "dflash2", 48, LONG_CASES),
+    "hybrid": hybrid_pair(
+        widened_hybrid.QWEN3_8_27B, "dflash2", HYBRID_SIDES, 48, LONG_CASES
+    ),
     "moe": hybrid_pair(
-        widened_hybrid.QWEN3_6_35B_A3B, "dflash", 32, kv_cache_dtype="fp8"
+        widened_hybrid.QWEN3_6_35B_A3B, "dflash", MOE_SIDES, 42, kv_cache_dtype="fp8"
     ),
 }

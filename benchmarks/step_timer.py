@@ -46,13 +46,16 @@ def start(ours, target, drafter, spec, batches, synthetic=True, **options):
     )
 
 
-def prepare(llm, batches, samplings):
-    # Random weights give flat logits. A large final norm spreads them like a model's.
-    runner = runner_of(llm)
+def spread_logits(runner):
+    """Random weights give flat logits. A large final norm makes them a model's."""
     for model in (runner.model, runner.speculator.model):
         for name, weight in model.named_parameters():
             if re.search(r"\bmodel\.norm\.weight$", name):
                 weight.data.fill_(100)
+
+
+def prepare(llm, batches, samplings):
+    spread_logits(runner_of(llm))
     for count, name in product(batches, samplings):
         params = SamplingParams(max_tokens=12, ignore_eos=True, **SAMPLINGS[name])
         prompts = torch.randint(100_000, (count, PROMPT_TOKENS)).tolist()
