@@ -173,9 +173,9 @@ PAIRS = {
     "chains": Pair(make_dense, CHAIN_SIDES, load_cases(LOADS), has_trees=False),
     "no-draft": Pair(make_dense, NO_DRAFT_SIDES, [*load_cases(LOADS), EDITING_CASE]),
     "hybrid": hybrid_pair(
-        widened_hybrid.QWEN3_8_27B, "dflash2", HYBRID_SIDES, 48, LONG_CASES
+        widened_hybrid.QWEN3_8_27B, "dflash2", HYBRID_SIDES, 46, LONG_CASES
     ),
     "moe": hybrid_pair(
-        widened_hybrid.QWEN3_6_35B_A3B, "dflash", MOE_SIDES, 42, kv_cache_dtype="fp8"
+        widened_hybrid.QWEN3_6_35B_A3B, "dflash", MOE_SIDES, 40, kv_cache_dtype="fp8"
     ),
 }
