@@ -97,6 +97,22 @@ def test_the_defaults_compiled_and_with_no_wait_for_the_gpu(predictable_pair, ca
 
 
 @pytest.mark.gpu
+def test_chains_replay_one_graph_for_a_step_with_a_prefill(predictable_pair):
+    (target, draft), prompts = predictable_pair, tiny.prompts(100, 3, 70, 20, 9)
+    spec = dflash(draft, speculator_options={"token_trees": False})
+    options = dict(compilation_config={}, max_num_seqs=3, skip_tokenizer_init=True)
+    with engine(target, spec, **options) as llm:
+        assert llm.collective_rpc("has_trees") == [False]
+        llm.collective_rpc("count_replays")
+        [replays] = llm.collective_rpc("take_replays")
+        generate(llm, tiny.prompts(40, seed=40), greedy(1))
+        assert replays["target"] == 1
+        outputs = generate(llm, prompts, [greedy(20 + 20 * n) for n in range(5)])
+        assert counter(llm, "spec_decode_num_accepted_tokens") > 50
+    assert agreement(Oracle(target), outputs) > 0.97
+
+
+@pytest.mark.gpu
 def test_batch_invariance(predictable_pair):
     """It switches kernels for the whole process, so the engine gets its own."""
     result = run(sys.executable, "-m", "tests.support.invariance", *predictable_pair)

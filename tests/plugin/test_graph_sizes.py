@@ -33,7 +33,7 @@ def build(target, draft, monkeypatch):
         type(current_platform), "support_static_graph_mode", lambda _: True
     )
 
-    def build(max_num_seqs=128, has_trees=True, **compilation):
+    def build(max_num_seqs=128, has_trees=True, joins=False, **compilation):
         options = {"verify_budget": "auto", "token_trees": has_trees}
         spec = dflash(draft, 7, speculator_options=options)
         config = EngineArgs(
@@ -48,6 +48,8 @@ def build(target, draft, monkeypatch):
         widths = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
         manager = cudagraph_utils.CudaGraphManager(config, DEVICE, mode, widths)
         plan = get_plan(config.speculative_config)
+        if joins:
+            graphs.join_piecewise(manager, plan.max_num_reqs)
         graphs.add_step_sizes(
             manager, sizes := StepSizes.of(plan, has_trees), plan.max_num_reqs
         )
@@ -76,6 +78,24 @@ def test_chains_have_graphs_as_large_as_trees_do(build):
         assert graph.cg_mode == PIECEWISE and graph.num_tokens < 1.25 * rows
     limited = build(has_trees=False, max_prefill_cudagraph_capture_tokens=128).manager
     assert limited.dispatch(1, 129, None, 0, None).cg_mode == CUDAGraphMode.NONE
+
+
+def test_chains_with_a_prefill_get_one_graph_where_the_backend_allows(build):
+    manager = build(256, has_trees=False, joins=True).manager
+    captured = manager._capture_descs.pop(FULL)
+    # Above this size, FlashAttention chooses its splits in a way that a graph cannot.
+    assert (
+        captured[0].num_tokens <= manager.compilation_config.max_cudagraph_capture_size
+    )
+    assert not manager._capture_descs and len(set(captured)) == len(captured)
+    assert captured == sorted(captured, key=lambda graph: -graph.num_tokens)
+    for rows in range(65, 2049):
+        graph = manager.dispatch(min(rows, 256), rows, None, 0, None)
+        assert graph in captured and graph.num_tokens < 1.25 * rows
+    assert manager.dispatch(32, 128, 4, 0, 4).uniform_token_count == 4
+    few = build(8, has_trees=False, joins=True).manager
+    limit = few.compilation_config.max_cudagraph_capture_size
+    assert few._capture_descs[FULL][0].num_tokens <= limit
 
 
 @pytest.mark.parametrize("prefill", [30, 200, 1000])

@@ -307,7 +307,7 @@ def _allow_larger_graphs(config: VllmConfig, plan: EnginePlan) -> EnginePlan:
         defaults.max_prefill_tokens,
     )
     if not plan.options.token_trees and all(n is None for n in prefill_limits):
-        # With no trees, a step with a prefill has only vLLM's piecewise graphs.
+        # With no trees, a step with a prefill takes a graph of one of vLLM's sizes.
         compilation.max_prefill_cudagraph_capture_tokens = GRAPH_ROWS[-1]
     if users_limit is not None:  # vLLM would let the widest steps exceed it.
         if compilation.max_decode_cudagraph_capture_tokens is None:

@@ -3,6 +3,8 @@
 This is the one file that uses the private tables of vLLM's `CudaGraphManager`.
 """
 
+from dataclasses import replace
+
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.burst.plan import get_plan
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
@@ -34,6 +36,15 @@ def _has_decode_graphs(mode: CUDAGraphMode) -> bool:
     return mode.decode_mode() == FULL and mode.separate_routine()
 
 
+def _has_connector(config: VllmConfig) -> bool:
+    """A connector's prefills cannot replay a full graph.
+
+    It may load or save a prompt between layers, or by the forward context.
+    """
+    transfer = config.kv_transfer_config
+    return transfer is not None and transfer.is_kv_transfer_instance
+
+
 def _max_request_rows(config: VllmConfig) -> int:
     """Give the most rows of one request that our attention takes."""
     return MAX_LATENT_ROWS if config.model_config.use_mla else MAX_PREFILL_ROWS
@@ -57,9 +68,7 @@ def fits_tree_graph(
 
     vLLM would launch each layer's attention from Python, and the GPU would wait.
     """
-    if config.kv_transfer_config and config.kv_transfer_config.is_kv_transfer_instance:
-        # A connector may load or save a prompt between layers, or by the forward
-        # context, and a full graph has neither.
+    if _has_connector(config):
         return False
     if state.num_tokens > min(max_tree_rows(config), GRAPH_ROWS[-1]):
         return False
@@ -95,6 +104,14 @@ def _add_trees(manager: CudaGraphManager, num_nodes: int, max_num_reqs: int) -> 
         first = rows + 1
 
 
+def _replace_candidates(
+    manager: CudaGraphManager,
+    replacements: dict[BatchExecutionDescriptor, BatchExecutionDescriptor],
+) -> None:
+    for candidates in manager._candidates.values():
+        candidates[:] = [replacements.get(graph, graph) for graph in candidates]
+
+
 def _thin_out_piecewise(manager: CudaGraphManager) -> None:
     """With trees, few steps take vLLM's piecewise graphs, so fewer are captured.
 
@@ -111,8 +128,26 @@ def _thin_out_piecewise(manager: CudaGraphManager) -> None:
             kept.append(graph)
     if kept:
         manager._capture_descs[CUDAGraphMode.PIECEWISE] = kept
-    for candidates in manager._candidates.values():
-        candidates[:] = [replacements.get(graph, graph) for graph in candidates]
+    _replace_candidates(manager, replacements)
+
+
+def join_piecewise(manager: CudaGraphManager, max_num_reqs: int) -> None:
+    """Capture each piecewise graph whole, for backends that can do so with any batch.
+
+    With chains, a step with a prefill then costs the host one launch, as with trees.
+    """
+    if _has_connector(manager.vllm_config):
+        return
+    if not _has_decode_graphs(manager.cudagraph_mode):
+        return
+    whole = {
+        graph: replace(
+            graph, cg_mode=FULL, num_reqs=min(graph.num_tokens, max_num_reqs)
+        )
+        for graph in manager._capture_descs.pop(CUDAGraphMode.PIECEWISE, ())
+    }
+    manager._capture_descs.setdefault(FULL, []).extend(whole.values())
+    _replace_candidates(manager, whole)
 
 
 def add_step_sizes(

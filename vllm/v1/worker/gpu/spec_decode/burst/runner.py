@@ -12,6 +12,7 @@ from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.burst import use_small_batch_kernels
 from vllm.sequence import IntermediateTensors
+from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
@@ -23,6 +24,7 @@ from vllm.v1.spec_decode.burst.messages import (
 )
 from vllm.v1.spec_decode.burst.step_sizes import StepSizes
 from vllm.v1.worker.gpu.async_utils import AsyncKVChecksumOutput, AsyncOutput
+from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
@@ -162,8 +164,22 @@ class BurstModelRunner(GPUModelRunner):
         for layers in () if is_profiling else self.tree_layers:
             layers.bind(self.kv_cache_config, self.block_tables)
         if self.step_sizes and self.speculator and self.cudagraph_manager:
-            for manager in self.cudagraph_manager, *self.speculator.target_sized_graphs:
-                graphs.add_step_sizes(manager, self.step_sizes, self.plan.max_num_reqs)
+            drafts, num_reqs = (
+                self.speculator.target_sized_graphs,
+                self.plan.max_num_reqs,
+            )
+            if (
+                not (self.plan.options.token_trees or drafts)
+                and self._captures_prefills()
+            ):
+                graphs.join_piecewise(self.cudagraph_manager, num_reqs)
+            for manager in self.cudagraph_manager, *drafts:
+                graphs.add_step_sizes(manager, self.step_sizes, num_reqs)
+
+    def _captures_prefills(self) -> bool:
+        support = get_attn_cg_support(self.attn_groups, self.vllm_config)
+        support = support.narrow(*self.model_state.get_additional_cg_support())
+        return support.min_cg_support == AttentionCGSupport.ALWAYS
 
     def capture_model(self, *, profile_only: bool = False) -> int:
         self._prepare_trees(None)
