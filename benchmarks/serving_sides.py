@@ -92,16 +92,15 @@ NO_DRAFT_SIDES = {
 }
 # Delta nets have no full graph of a step with a prefill, and to ask for one would also
 # lose their piecewise graphs. Stock's defaults never won with the dense pair, so every
-# side here has larger graphs. Without replay, the states of 32 requests do not fit.
+# side here has larger graphs. Without replay, the 27B's states for 32 do not fit.
 HYBRID_SIDES = {
     "ours": SIDES["ours"],
     "replay, FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, options=REPLAY),
     "replay, adaptive": Side(ADAPTIVE, LARGE_GRAPHS, options=REPLAY),
     "FP8 draft": Side(FP8_DRAFT, LARGE_GRAPHS, loads=(1, 8)),
     "plain, replay": Side(None, LARGE_GRAPHS, options=REPLAY, loads=(64, 128)),
+    "plain": Side(None, LARGE_GRAPHS, loads=(64, 128)),
 }
-# With the 27B, plain decoding without replay was a third or more below best stock.
-MOE_SIDES = HYBRID_SIDES | {"plain": Side(None, LARGE_GRAPHS, loads=(64, 128))}
 # By the requests at a time: how many must finish.
 LOADS = {1: 12, 8: 48, 32: 128, 64: 192, 128: 320}
 HYBRID_LOADS = {1: 8, 8: 32, 32: 72, 64: 112, 128: 176}
@@ -154,10 +153,10 @@ def make_hybrid(shapes, drafter, source, home):
     return home / "target", spec | {"model": str(home / "draft")}
 
 
-def hybrid_pair(shapes, drafter, sides, cache_gib, long_cases=(), **options):
+def hybrid_pair(shapes, drafter, cache_gib, long_cases=(), **options):
     return Pair(
         partial(make_hybrid, shapes, drafter),
-        sides,
+        HYBRID_SIDES,
         [*load_cases(HYBRID_LOADS), *long_cases],
         drafter,
         # FlashInfer's prefill for the gated delta net compiles for minutes.
@@ -172,10 +171,8 @@ PAIRS = {
     "dense": Pair(make_dense, SIDES, CASES),
     "chains": Pair(make_dense, CHAIN_SIDES, load_cases(LOADS), has_trees=False),
     "no-draft": Pair(make_dense, NO_DRAFT_SIDES, [*load_cases(LOADS), EDITING_CASE]),
-    "hybrid": hybrid_pair(
-        widened_hybrid.QWEN3_8_27B, "dflash2", HYBRID_SIDES, 46, LONG_CASES
-    ),
+    "hybrid": hybrid_pair(widened_hybrid.QWEN3_8_27B, "dflash2", 46, LONG_CASES),
     "moe": hybrid_pair(
-        widened_hybrid.QWEN3_6_35B_A3B, "dflash", MOE_SIDES, 40, kv_cache_dtype="fp8"
+        widened_hybrid.QWEN3_6_35B_A3B, "dflash", 40, kv_cache_dtype="fp8"
     ),
 }

@@ -61,7 +61,7 @@ def test_the_plan_on_each_card(configs, card, flags, weights, cause, remedy):
     assert type(current_platform) is platform
     trees, budget = (result["states"][x] for x in ("token_trees", "verify_budget"))
     assert result["states"]["draft_weights"]["value"] == weights
-    assert ("chains" in result["measurement"]["differences"]) == bool(cause)
+    assert result["measurement"]["pair"] == ("chains" if cause else "dense")
     if cause:
         assert trees["value"] == "off" and "3 drafts" in budget["value"]
         assert cause in trees["cause"] and remedy in trees["remedy"]
@@ -79,8 +79,8 @@ def test_it_says_how_the_measured_engine_differs(predictable_pair, tmp_path):
     configs = hybrids.save(hybrids.qwen3_5_moe, tmp_path), predictable_pair[1]
     text = str(explained(configs, "H100", use_replayssm=True))
     assert "leave out --use-replayssm" in text
-    assert "at Qwen3.8-27B's cost" in text
-    assert "may not hold with experts, chains." in text
+    assert "at Qwen3.6-35B-A3B's cost" in text
+    assert "may not hold with chains, another card." in text
 
 
 @pytest.mark.slow
@@ -127,7 +127,7 @@ def test_each_remedy_has_its_cause_and_its_flags():
 def test_the_measurements_are_the_benchmarks(pair):
     results = json.loads((ROOT / f"benchmarks/results/serving-{pair}.json").read_text())
     speedups = {row["case"]: row["speedup"] for row in results["rows"]}
-    assert measurements.CARD in results["device"]
+    assert measurements.PAIRS[pair].card in results["device"]
     for load, ours in measurements.PAIRS[pair].speedups.items():
         saved = [speedups[f"concurrency {load}, {x}"] for x in ("greedy", "sampled")]
         assert ours == pytest.approx(saved, abs=0.0051)

@@ -7,12 +7,11 @@ from vllm.config import VllmConfig
 from vllm.config.burst.methods import BurstDFlashConfig
 from vllm.entrypoints.burst.explain.cards import Gpu
 
-CARD = "H100"
-
 
 class Pair(NamedTuple):
     models: str
     baseline: str
+    card: str
     # By the requests at a time: our speed over the baseline's, greedy and then sampled.
     speedups: dict[int, tuple[float, float]]
 
@@ -22,17 +21,43 @@ PAIRS = {
     "dense": Pair(
         "DFlash with trees at Qwen3-8B's cost",
         "best stock",
+        "H200",
         {
-            1: (1.68, 1.83),
-            8: (1.30, 1.66),
-            32: (1.17, 1.58),
-            64: (1.16, 1.67),
-            128: (1.15, 1.33),
+            1: (1.57, 1.81),
+            8: (1.05, 1.55),
+            32: (1.17, 1.94),
+            64: (1.02, 1.60),
+            128: (1.20, 1.57),
+        },
+    ),
+    "chains": Pair(
+        "DFlash with chains at Qwen3-8B's cost",
+        "best stock",
+        "H200",
+        {
+            1: (1.06, 1.22),
+            8: (0.90, 1.13),
+            32: (1.07, 1.62),
+            64: (1.01, 1.53),
+            128: (1.17, 1.44),
+        },
+    ),
+    "moe": Pair(
+        "DFlash with trees at Qwen3.6-35B-A3B's cost",
+        "best stock",
+        "H200",
+        {
+            1: (1.52, 1.59),
+            8: (2.12, 2.13),
+            32: (3.09, 3.19),
+            64: (2.40, 2.91),
+            128: (1.79, 2.00),
         },
     ),
     "hybrid": Pair(
         "DFlash2 with trees at Qwen3.8-27B's cost",
         "stock with --use-replayssm",
+        "H100",
         {
             1: (1.80, 1.67),
             8: (1.80, 1.97),
@@ -56,8 +81,8 @@ class Measurement(NamedTuple):
         text = (
             f"Nearest measurement: {self.greedy:.2f}x {pair.baseline} greedy and "
             f"{self.sampled:.2f}x sampled, with {self.concurrency} at a time.\n"
-            f"  That was {pair.models}, on an {CARD} with a slow host, with short "
-            "prompts."
+            f"  That was {pair.models}, on an {pair.card} with a slow host, with "
+            "short prompts."
         )
         if self.differences:
             text += f"\n  It may not hold with {', '.join(self.differences)}."
@@ -69,15 +94,17 @@ def nearest_measurement(
 ) -> Measurement:
     assert config.speculative_config is not None
     target, method = config.model_config, config.speculative_config.speculator_config
+    pair = "dense" if has_trees else "chains"
+    if target.is_hybrid:
+        pair = "moe" if target.is_moe else "hybrid"
     differences = {
-        "experts": target.is_moe,
+        "experts": target.is_moe and pair != "moe",
         "latent attention": target.use_mla,
         "another kind of drafter": not isinstance(method, BurstDFlashConfig),
-        "chains": not has_trees,
+        "chains": not has_trees and pair != "chains",
         "several GPUs": config.parallel_config.world_size > 1,
-        "another card": CARD not in card.name,
+        "another card": PAIRS[pair].card not in card.name,
     }
-    pair = "hybrid" if target.is_hybrid else "dense"
     speedups = PAIRS[pair].speedups
     load = min(speedups, key=lambda load: abs(log(load / concurrency)))
     found = [name for name, applies in differences.items() if applies]
