@@ -56,6 +56,13 @@ def said(*texts):
         ({"turns": ["a", "b"]}, said("a")),
         ({"messages": said("a", "b", "c", "d")}, said("a", "b", "c")),
         ({"request": {"body": json.dumps({"messages": said("a")})}}, said("a")),
+        ({"prompt": "a...", "request": {"messages": said("abc")}}, said("abc")),
+        ({"question": "q", "body": "[a] b", "url": "http://a/v1/b"}, said("q")),
+        ({"prompt": json.dumps(said("a", "b", "c"))}, said("a", "b", "c")),
+        (
+            {"system_prompt": "s", "question": "a", "context": "b"},
+            [{"role": "system", "content": "s"}, *said("a\n\nb")],
+        ),
         ({"responses_create_params": {"input": said("a")}}, said("a")),
         ({"instruction": "a", "input": "", "output": "b"}, said("a")),
         (
@@ -171,8 +178,48 @@ def test_the_older_form_of_tools_is_kept(tmp_path):
     row = dict(messages=[*said("q"), called, result], functions=[tool("a")["function"]])
     request = parse(tmp_path, row)
     assert request.tools == [tool("a")]
+    forced = parse(tmp_path, row | {"function_call": {"name": "a"}}).sampling_params({})
+    assert [*forced.structured_outputs.json["properties"]] == ["a"]
     _, called, result = request.to_openai().messages
     assert called["tool_calls"][0]["function"] == call and result["role"] == "tool"
+
+
+def test_a_tool_call_as_transformers_takes_it(tmp_path):
+    call = {"function": {"name": "a", "arguments": {"a": "é"}}}
+    called = {"role": "assistant", "tool_calls": [call]}
+    row = dict(messages=[*said("q"), called, {"role": "tool", "content": "7"}])
+    [sent] = parse(tmp_path, row).to_openai().messages[1]["tool_calls"]
+    assert sent["function"] == {"name": "a", "arguments": '{"a": "é"}'}
+
+
+def test_a_responses_request_keeps_its_options(tmp_path):
+    schema = {"name": "n", "schema": {"type": "object"}}
+    row = dict(
+        input="a",
+        text={"format": {"type": "json_schema", **schema}},
+        reasoning={"effort": "low"},
+        tool_choice={"type": "function", "name": "b"},
+    )
+    assert parse(tmp_path, row).body == dict(
+        response_format={"type": "json_schema", "json_schema": schema},
+        reasoning_effort="low",
+        tool_choice={"type": "function", "function": {"name": "b"}},
+    )
+
+
+def test_parquet_that_holds_each_message_as_json(tmp_path):
+    texts = pyarrow.array(map(json.dumps, said("a", "b", "c")), pyarrow.json_())
+    table = pyarrow.table({"messages": pyarrow.ListArray.from_arrays([0, 3], texts)})
+    pyarrow.parquet.write_table(table, file := tmp_path / "rows.parquet")
+    assert [each.messages for each in iter_requests(file)] == [said("a", "b", "c")]
+
+
+@pytest.mark.parametrize(
+    "where",
+    [{"path": "/v1/completions"}, {"url": "http://host/completions?api-version=1"}],
+)
+def test_a_log_tells_a_completions_request_by_its_path(tmp_path, where):
+    assert not parse(tmp_path, where | {"request": {"prompt": "a"}}).chat
 
 
 def test_a_completions_request_gets_no_chat_template(tmp_path):
@@ -193,6 +240,8 @@ def test_reading_can_go_on_past_a_bad_row(tmp_path):
         ("a.csv", 'prompt\n"a\nb"\nc, d', "line 4: it has 2 cells"),
         ("a.csv", 'prompt\na\n"b\nc', "line 3: its quotes are not"),
         ("a.csv", "prompt;top_p\na;0,5", "line 2: 'top_p' is invalid.*'0,5'"),
+        ("a.csv", "prompt,stop\na,['b']", "line 2: .* with json.dumps"),
+        ("a.csv", "prompt\n[{'role': 'user'}]", "line 2: .* with json.dumps"),
         ("a.json", '[{"prompt": "a"}, {"prompt": }]', "row 2: "),
         ("a.parquet", "prompt", "a.parquet cannot be read as Parquet"),
     ],
@@ -211,6 +260,8 @@ def test_a_bad_row_of_another_kind_of_file_is_named(tmp_path, name, text, messag
         ('{"prompt": 7}', "line 4: 'prompt' must hold text"),
         ('{"prompt": " "}', "line 4: 'prompt' must hold text"),
         ('{"prompt": "cut \\ud83d"}', "line 4: .* surrogates not allowed"),
+        ('{"conversations": ["a", "b"]}', "line 4: .* several texts with no roles"),
+        ('{"path": "/v1/embeddings", "input": "a"}', "line 4: .* generates no text"),
         ('{"turns": []}', "line 4: 'turns' has no message from the user"),
         ('{"prompt": "a", "Prompt": "b"}', "line 4: two of its keys differ only"),
     ],

@@ -4,6 +4,7 @@ import codecs
 import csv
 import gzip
 import json
+import zlib
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -25,8 +26,11 @@ def iter_rows(path: Path) -> Iterator[Row]:
     try:
         yield from readers.get(suffix, _json)(path)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (EOFError, gzip.BadGzipFile) as error:
+        raise ValueError(
+            f"{path} is not UTF-8 text. Save it as JSON or CSV in UTF-8, or as Parquet "
+            "with a name that ends in .parquet."
+        ) from error
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is not a whole gzip file: {error}") from error
 
 
@@ -59,7 +63,8 @@ def _json_lines(path: Path) -> Iterator[Row]:
         except json.JSONDecodeError as error:
             row = ValueError(
                 f"it is not one JSON object ({error.msg}, column {error.colno}). "
-                "Plain prompts go in a file whose name ends in .txt"
+                "Put an object on each line or all in one array, or plain prompts in "
+                "a file whose name ends in .txt"
             )
         yield place, row
 
@@ -119,14 +124,24 @@ def _parquet(path: Path) -> Iterator[Row]:
         ) as file:
             batches = file.iter_batches(PARQUET_BATCH_ROWS, use_threads=False)
             rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+            schema = file.schema_arrow
             for number, row in enumerate(rows, 1):
-                yield f"{path}, row {number}", _without_nulls(row)
+                yield f"{path}, row {number}", _as_written(row, schema)
     except pyarrow.ArrowException as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from error
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others, such as another tool's."""
+def _as_written(value: Any, kind: Any) -> Any:
+    """Undo the two ways in which Parquet stores objects of different shapes.
+
+    Either each gets the keys of all the others as nulls, or each becomes JSON text.
+    """
+    if value and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    kind = getattr(kind, "storage_type", kind)
     if isinstance(value, dict):
-        return {k: _without_nulls(v) for k, v in value.items() if v is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+        given = ((k, v) for k, v in value.items() if v is not None)
+        return {k: _as_written(v, kind.field(k).type) for k, v in given}
+    if isinstance(value, list):
+        return [_as_written(item, kind.value_type) for item in value]
+    return value

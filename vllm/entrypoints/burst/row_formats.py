@@ -1,6 +1,7 @@
 """Finds the request in a row of an OpenAI log, a batch file or a public data set."""
 
 import json
+import re
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -16,7 +17,13 @@ TEXT_KEYS = (
     *("messages", "conversations", "conversation", "turns"),
     *("prompt", "question", "instruction", "input"),
 )
+SYSTEM_KEYS = ("system", "system_prompt", "instructions")
+URL_KEYS = ("url", "path", "endpoint")
 ENDPOINTS = ("/completions", "/responses")
+# A server's log has these too, and their bodies look like requests for text.
+OTHER_ENDPOINTS = ("/v1/embeddings", "/v1/moderations", "/tokenize")
+# Text that is a list of messages, in JSON or as Python prints one.
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']:.*\]\s*""", re.S)
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 SHAREGPT_ROLES = {
     "human": "user",
@@ -34,7 +41,9 @@ def _decoded(value: Any) -> Any:
     try:
         return json.loads(value)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{value[:40]!r} is not JSON ({error.msg})") from error
+        raise ValueError(
+            f"{value[:40]!r} is not JSON ({error.msg}). Write cells with json.dumps"
+        ) from error
 
 
 InCell = BeforeValidator(_decoded)
@@ -72,22 +81,24 @@ class Options(BaseModel):
 
 def parse_row(place: str, row: Any) -> ChatRequest:
     fields = _unwrapped(_fields(row))
-    url = str(fields.get("url", ""))
-    if "custom_id" in fields and url and not url.endswith(ENDPOINTS):
+    url = str(_first(fields, URL_KEYS) or "").partition("?")[0]
+    is_batch = "custom_id" in fields and "url" in fields
+    if url.endswith(OTHER_ENDPOINTS) or (is_batch and not url.endswith(ENDPOINTS)):
         raise ValueError(f"a request to {url} generates no text")
-    key = next((key for key in TEXT_KEYS if key in fields), None)
-    if key is None:
+    is_completion = url.endswith("/completions") and "/chat/" not in url
+    if (key := _text_key(fields)) is None:
         raise ValueError(
             f"it has none of the keys {', '.join(TEXT_KEYS)}, only "
             f"{', '.join(map(repr, fields)):.200}"
         )
-    limits = (fields[name] for name in MAX_TOKENS_KEYS if name in fields)
-    fields["max_tokens"] = next(limits, None)
-    if str(fields.get("stop")).startswith('["'):
+    fields["max_tokens"] = _first(fields, MAX_TOKENS_KEYS)
+    if str(fields.get("stop")).startswith(('["', "['", "[]")):
         fields["stop"] = _decoded(fields["stop"])
-    fields.setdefault("tools", fields.get("functions"))  # The API's older name.
+    fields = _under_other_names(fields) | fields
     options = Options.model_validate(fields).model_dump(exclude_none=True)
     tools = [*map(_tool, options.pop("tools", []))]
+    if isinstance(choice := options.get("tool_choice"), dict):
+        options["tool_choice"] = _tool(choice)
 
     messages = _conversation(key, fields)
     num_unsent_turns = 0
@@ -103,7 +114,7 @@ def parse_row(place: str, row: Any) -> ChatRequest:
         last["content"] and f"{last['content']}".strip()
     ):
         raise ValueError(f"{key!r} must hold text")
-    system = fields.get("system") or fields.get("instructions")
+    system = _first(fields, SYSTEM_KEYS)
     if system and messages[0]["role"] != "system":
         messages.insert(0, _message("system", {"role": "system", "content": system}))
     return ChatRequest(
@@ -113,11 +124,36 @@ def parse_row(place: str, row: Any) -> ChatRequest:
         options.pop("response_format", None),
         Sampling.model_validate(fields).model_dump(exclude_none=True),
         options,
-        chat=not (key == "prompt" and url.endswith("/v1/completions")),
+        chat=not (key == "prompt" and is_completion),
         category=str(fields.get("category", NO_CATEGORY)).strip(),
         answer=str(fields["answer"]) if "answer" in fields else None,
         num_unsent_turns=num_unsent_turns,
     )
+
+
+def _first(fields: Json, keys: tuple[str, ...]) -> Any:
+    return next((fields[key] for key in keys if key in fields), None)
+
+
+def _text_key(fields: Json) -> str | None:
+    return next((key for key in TEXT_KEYS if key in fields), None)
+
+
+def _under_other_names(fields: Json) -> Json:
+    """The options that the older chat API and the Responses API name differently."""
+    found = {
+        "tools": fields.get("functions"),
+        "tool_choice": fields.get("function_call"),
+    }
+    match fields.get("reasoning"):
+        case {"effort": effort}:
+            found["reasoning_effort"] = effort
+    match fields.get("text"):
+        case {"format": {"type": "json_schema" as kind, **schema}}:
+            found["response_format"] = {"type": kind, kind: schema}
+        case {"format": form}:
+            found["response_format"] = form
+    return found
 
 
 def _fields(row: Any) -> Json:
@@ -137,24 +173,31 @@ def _snake_case(key: str) -> str:
 
 def _unwrapped(fields: Json) -> Json:
     """Lift the request out of its envelope, keeping the row's category and answer."""
-    envelopes = () if any(key in fields for key in TEXT_KEYS) else ENVELOPES
-    for key in (*envelopes, "extra_body"):
-        if isinstance(inner := _decoded(fields.pop(key, None)), dict):
-            return _unwrapped(fields | _fields(inner))
+    for key in (*ENVELOPES, "extra_body"):
+        value = fields.pop(key, None)
+        if isinstance(value, dict) or str(value).lstrip().startswith("{"):
+            inner = _unwrapped(_fields(_decoded(value)))
+            if _text_key(inner):  # A log may note the prompt's start beside it.
+                fields = {k: v for k, v in fields.items() if k not in TEXT_KEYS}
+            fields |= inner
     return fields
 
 
 def _conversation(key: str, fields: Json) -> list[Json]:
     value = fields[key]
-    if key in ("messages", "conversations", "conversation", "turns"):
+    is_list = key in ("messages", "conversations", "conversation", "turns")
+    if is_list or (isinstance(value, str) and MESSAGES_AS_TEXT.fullmatch(value)):
         value = _decoded(value)
-    elif key == "instruction":
-        # Alpaca calls the instruction's material `input`, and Dolly `context`.
+    elif key in ("instruction", "question") and isinstance(value, str):
+        # Alpaca calls the material `input`, and Dolly and SQuAD `context`.
         parts = value, fields.get("input") or fields.get("context")
         value = "\n\n".join(str(part) for part in parts if part)
     items = value if isinstance(value, list) else [value]
-    if key == "prompt" and sum(isinstance(item, str) for item in items) > 1:
-        raise ValueError("'prompt' holds several prompts. Give each its own row")
+    if key != "turns" and sum(isinstance(item, str) for item in items) > 1:
+        raise ValueError(
+            f"{key!r} holds several texts with no roles. Give each prompt its own "
+            "row, or each message a role"
+        )
     history = _decoded(fields.get("history", [])) if key == "instruction" else []
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and len(pair) == 2 for pair in history
@@ -181,13 +224,27 @@ def _message(key: str, item: Any) -> Json:
         raise ValueError(f"{key!r} must hold text")
     extras = {name: fields[name] for name in MESSAGE_KEYS if fields.get(name)}
     if call := fields.get("function_call"):  # The API's older form of a tool call.
-        extras["tool_calls"] = [{"id": "", "type": "function", "function": call}]
+        extras["tool_calls"] = [{"function": call}]
+    if calls := _decoded(extras.pop("tool_calls", None)):
+        extras["tool_calls"] = (
+            [*map(_tool_call, calls)] if isinstance(calls, list) else calls
+        )
     if role == "tool":  # The API asks for an id, and data sets have none.
         extras.setdefault("tool_call_id", "")
     message = {"role": role, "content": content, **extras}
     # This refuses half a character, as a log holds that was cut inside an emoji.
     json.dumps(message, ensure_ascii=False, default=str).encode()
     return message
+
+
+def _tool_call(call: Any) -> Any:
+    """In the form that transformers takes, a call has no id, and parsed arguments."""
+    if not isinstance(call, dict) or not isinstance(call.get("function"), dict):
+        return call
+    function = {"arguments": {}} | call["function"]
+    if not isinstance(arguments := function["arguments"], str):
+        function["arguments"] = json.dumps(arguments, ensure_ascii=False, default=str)
+    return {"id": "", "type": "function"} | call | {"function": function}
 
 
 def _content_part(part: str | Json) -> Json:
