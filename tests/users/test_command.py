@@ -42,10 +42,15 @@ def command(monkeypatch, capfd):
         (["demo", "--prompt", "word " * 9000], "not fit the model's context of 8192"),
         (["eval", "absent"], "'absent' is not gsm8k, speed-bench or a file"),
         (["eval", "gsm8k", "--url=x", "--dtype=half"], "--dtype needs an engine of"),
+        (["eval", "absent", "--url=x", "--max_tokens=5"], "'absent' is not gsm8k"),
+        (["explain", SHIPPED_TARGET, "-tp", "2"], "vllm-burst: Total number of att"),
         (["eval", "gsm8k", "--k=3,x"], "'x' is not a whole number"),
         (["doctor", "a", "b", "--data=absent.txt"], "absent.txt"),
     ],
-    ids=["target", "no tokens", "method", "long", "task", "URL", "list", "data"],
+    ids=[
+        *("target", "no tokens", "method", "long", "task", "URL"),
+        *("underscores", "config", "list", "data"),
+    ],
 )
 def test_bad_arguments_are_named(command, arguments, message):
     status, output, errors = command(*arguments, "--json")

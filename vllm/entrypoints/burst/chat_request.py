@@ -20,18 +20,27 @@ Json = dict[str, Any]
 NO_CATEGORY = "other"
 
 
+def cause_of(error: Exception) -> str:
+    """The error's message, without what pydantic wraps around it."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    names = [part for part in first["loc"] if isinstance(part, str)]
+    if not names and (raised := first.get("ctx", {}).get("error")):
+        return cause_of(raised)
+    # An item of a list is checked alone, and its path ends with the field at fault.
+    name = names and names[0 if names[0] == first["loc"][0] else -1]
+    subject = f"{name!r} is invalid: " if name else ""
+    return f"{subject}{first['msg']} (found {first['input']!r:.60})."
+
+
 @contextmanager
 def naming(place: str) -> Iterator[None]:
     """Turn whatever refuses a request into one line that says where the request is."""
     try:
         yield
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = f"{first['loc'][0]!r} is invalid: " if first["loc"] else ""
-        cause = f"{name}{first['msg']} (found {first['input']!r:.60})"
-        raise ValueError(f"{place}: {cause}.") from error
     except (ValueError, VLLMClientError, TemplateError) as error:
-        raise ValueError(f"{place}: {str(error).rstrip('.')}.") from error
+        raise ValueError(f"{place}: {cause_of(error).rstrip('.')}.") from error
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from types import ModuleType
 from typing import TextIO
 
 from vllm.entrypoints.burst import demo, doctor, evaluate, explain, train
+from vllm.entrypoints.burst.chat_request import cause_of
 from vllm.entrypoints.burst.threads import restart_with_short_spin
+from vllm.exceptions import VLLMClientError
 from vllm.plugins.burst import why_wrong_vllm
 
 COMMANDS = {
@@ -22,6 +25,7 @@ COMMANDS = {
     "explain": explain,
     "train": train,
 }
+FLAG = re.compile(r"^--[\w-]+")
 ENGINE_FLAGS = "It also takes the engine's flags: see `vllm serve --help`."
 
 
@@ -72,7 +76,9 @@ def main() -> None:
         )
         add_arguments(options, command)
 
-    args, unknown = parser.parse_known_args()
+    # As in vLLM, a flag may have underscores for its dashes.
+    words = [FLAG.sub(lambda flag: flag[0].replace("_", "-"), w) for w in sys.argv[1:]]
+    args, unknown = parser.parse_known_args(words)
     if reason := why_wrong_vllm():
         parser.exit(1, f"vllm-burst: {reason}\n")
     if args.command in (demo, doctor):
@@ -83,15 +89,15 @@ def main() -> None:
     with result_stream() as out:
         try:
             if args.command is demo:
-                args = parser.parse_args()
+                args = parser.parse_args(words)
             else:
                 args = parse_with_engine_flags(args.command)
                 args.engine_flags = [word for word in unknown if word.startswith("-")]
             status = args.command.run(args, out)
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, VLLMClientError) as error:
             if args.verbose:
                 raise
-            parser.exit(1, f"vllm-burst: {error}\n")
+            parser.exit(1, f"vllm-burst: {cause_of(error)}\n")
         except KeyboardInterrupt:
             parser.exit(130, "vllm-burst: interrupted\n")
     sys.exit(status)
