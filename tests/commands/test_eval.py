@@ -15,12 +15,13 @@ from transformers import PreTrainedTokenizerFast
 from tests.support import run, tiny, user_environment
 from tests.support.engines import DTYPE, dflash
 from vllm.engine.arg_utils import EngineArgs
-from vllm.entrypoints.burst.evaluate.measure import Load
+from vllm.entrypoints.burst.evaluate.measure import Load, keep_servable
 from vllm.entrypoints.burst.evaluate.offline import plan_engines
 from vllm.entrypoints.burst.evaluate.results import Results
 from vllm.entrypoints.burst.evaluate.sampling import Sampling
 from vllm.entrypoints.burst.evaluate.tables import summary
 from vllm.entrypoints.burst.evaluate.tasks import Task
+from vllm.entrypoints.burst.prompt_file import BadRows
 from vllm.entrypoints.burst.row_formats import parse_row
 from vllm.renderers import renderer_from_config
 
@@ -139,5 +140,21 @@ def test_an_engine_gets_the_whole_request_over_the_models_defaults(model):
     assert (params.temperature, params.top_p, params.max_tokens) == (0.7, 0.5, 8)
     assert (params.top_k, params.repetition_penalty) == (5, 1.5)
     assert (params.presence_penalty, params.seed) == (0.25, None)
-    with pytest.raises(ValueError, match="line 3: a prompt of 5 tokens and a reply of"):
-        engine.check([Sampling({"max_tokens": 30}).apply(request)])
+
+
+def test_requests_that_cannot_be_served_are_bad_rows(model, tmp_path):
+    [engine] = plan_engines(EngineArgs(model, max_model_len=32), None, False)
+    schema = {"name": "a", "schema": {"type": "nonsense"}}
+    rows = [
+        dict(prompt="1 " * 30),
+        dict(prompt="1", top_p=2),
+        dict(prompt="1", logit_bias={str(tiny.VOCAB): 1}),
+        dict(prompt="1", response_format=dict(type="json_schema", json_schema=schema)),
+        dict(prompt="2"),
+    ]
+    prompts = [parse_row(f"line {n}", row) for n, row in enumerate(rows)]
+    results = Results(tmp_path, Task("log", prompts), Sampling({"max_tokens": 8}))
+    with pytest.raises(ValueError, match=r"line 0: a prompt of 30 .* --skip-bad-rows"):
+        keep_servable(engine, results, BadRows())
+    keep_servable(engine, results, BadRows(True))
+    assert results.task == Task("log", prompts[-1:], 4)

@@ -8,6 +8,7 @@ import pytest
 
 from vllm.entrypoints.burst.evaluate import tasks
 from vllm.entrypoints.burst.evaluate.tasks import given_answer, load_task
+from vllm.entrypoints.burst.prompt_file import BadRows
 
 
 def write(file, *rows):
@@ -109,6 +110,6 @@ def test_bad_rows_are_skipped_only_when_asked(tmp_path, capsys):
     file = write(tmp_path / "a.jsonl", dict(conversations=[]), *problems(1, 2, 3, 4))
     with pytest.raises(ValueError, match=r"line 1: .* --skip-bad-rows"):
         load_task(str(file), None, 0, None, 2)
-    task = load_task(str(file), None, 0, None, 2, skip_bad_rows=True)
+    task = load_task(str(file), None, 0, None, 2, BadRows(True))
     assert (task.answers, task.num_skipped_rows) == ([1, 3], 1)
     assert capsys.readouterr().err.count("line 1") == 1

@@ -1,5 +1,6 @@
 """Reads a file of requests as a stream, so that its size does not matter."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -9,6 +10,39 @@ from vllm.entrypoints.burst.row_file import iter_rows
 from vllm.entrypoints.burst.row_formats import parse_row
 
 T = TypeVar("T")
+
+MAX_NAMED_ROWS = 10
+
+
+class BadRows:
+    """Stops at the first bad row, or if they may be skipped, counts them."""
+
+    def __init__(self, may_skip: bool = False):
+        self.may_skip = may_skip
+        self._seen: set[int] = set()  # A limit reads the file twice.
+
+    @property
+    def count(self) -> int:
+        return len(self._seen)
+
+    def add(self, error: ValueError) -> None:
+        if not self.may_skip:
+            raise ValueError(f"{error} --skip-bad-rows leaves such rows out.")
+        if (key := hash(str(error))) not in self._seen and self.count < MAX_NAMED_ROWS:
+            print(f"Skipping {error}", file=sys.stderr)
+        self._seen.add(key)
+
+    def without(
+        self, requests: Iterable[ChatRequest], check: Callable[[ChatRequest], object]
+    ) -> Iterator[ChatRequest]:
+        """Yield the requests for which `check` raises no ValueError."""
+        for request in requests:
+            try:
+                check(request)
+            except ValueError as error:
+                self.add(error)
+            else:
+                yield request
 
 
 def iter_requests(

@@ -13,6 +13,7 @@ from vllm.entrypoints.burst.evaluate.sampling import Sampling, add_sampling_argu
 from vllm.entrypoints.burst.evaluate.tables import summary
 from vllm.entrypoints.burst.evaluate.tasks import load_task
 from vllm.entrypoints.burst.option_types import positive, positives, whole
+from vllm.entrypoints.burst.prompt_file import BadRows
 
 # Engine flags that also mean something to a server's client.
 CLIENT_FLAGS = ("--model", "--seed")
@@ -63,12 +64,13 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         return
     if args.url:
         _refuse_engine_flags(args)
+    bad_rows = BadRows(args.skip_bad_rows)
     task = load_task(
-        args.task, args.data, args.shots, args.shot_data, args.limit, args.skip_bad_rows
+        args.task, args.data, args.shots, args.shot_data, args.limit, bad_rows
     )
     # These take seconds to import, which --help should not wait for.
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.entrypoints.burst.evaluate.measure import Schedule, measure
+    from vllm.entrypoints.burst.evaluate.measure import Schedule, keep_servable, measure
     from vllm.entrypoints.burst.evaluate.offline import plan_engines
     from vllm.entrypoints.burst.evaluate.plot import draw
     from vllm.entrypoints.burst.evaluate.server import Server
@@ -82,12 +84,12 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         if args.url
         else plan_engines(EngineArgs.from_cli_args(args), args.k, args.compare)
     )
-    backends[0].check(results.requests())
+    keep_servable(backends[0], results, bad_rows)
     results.environment = backends[0].environment
     results.default_sampling = backends[0].default_sampling
-    if len(task.prompts) < (most := max(args.concurrency)):
+    if (count := len(results.task.prompts)) < (most := max(args.concurrency)):
         print(
-            f"{len(task.prompts)} prompts cannot keep {most} requests open, so that "
+            f"{count} prompts cannot keep {most} requests open, so that "
             "concurrency will not be reached.",
             file=sys.stderr,
         )

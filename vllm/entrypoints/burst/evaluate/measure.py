@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from tqdm import tqdm
 from vllm.entrypoints.burst.acceptance import Acceptance
 from vllm.entrypoints.burst.chat_request import ChatRequest, Json
 from vllm.entrypoints.burst.evaluate.results import Pass, Reply, Results, Run, Setup
-from vllm.entrypoints.burst.prompt_file import spread
+from vllm.entrypoints.burst.prompt_file import BadRows, spread
 
 # A warm-up has this many prompts for each open request, so that prefills join running
 # batches and the batch then drains. Those steps have kernels of their own to compile.
@@ -46,8 +46,8 @@ class Backend(Protocol):
     @property
     def environment(self) -> Json: ...
 
-    def check(self, requests: Sequence[ChatRequest]) -> None:
-        """Refuse a request that cannot be served, before anything starts."""
+    def checker(self) -> AbstractContextManager[Callable[[ChatRequest], object]]:
+        """Its function refuses a request that cannot be served, with no engine."""
 
     def ready(self) -> AbstractContextManager[Any]:
         """The methods below work inside it."""
@@ -56,6 +56,16 @@ class Backend(Protocol):
         """Keep `load.concurrency` requests open until each has its reply."""
 
     def acceptance_so_far(self) -> Acceptance: ...
+
+
+def keep_servable(backend: Backend, results: Results, bad_rows: BadRows) -> None:
+    """A log also has the requests that its server refused."""
+    task, settle = results.task, results.sampling.apply
+    with backend.checker() as check:
+        prompts = [*bad_rows.without(task.prompts, lambda each: check(settle(each)))]
+    if not prompts:
+        raise ValueError(f"No request of {task.name} can be served.")
+    results.task = replace(task, prompts=prompts, num_skipped_rows=bad_rows.count)
 
 
 def measure(backend: Backend, schedule: Schedule, results: Results) -> None:

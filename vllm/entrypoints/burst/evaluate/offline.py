@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -74,12 +74,23 @@ class Engine:
     def environment(self) -> Json:
         return describe_host(self.arguments, self.config)
 
-    def check(self, requests: Sequence[ChatRequest]) -> None:
-        renderer = renderer_from_config(self.config)
+    @contextmanager
+    def checker(self) -> Iterator[Callable[[ChatRequest], None]]:
+        config, renderer = self.config, renderer_from_config(self.config)
+
+        def check(request: ChatRequest) -> None:
+            engines.render(renderer, request, request.sampling["max_tokens"])
+            params = request.sampling_params(self.default_sampling)
+            with naming(request.place):
+                params.verify(
+                    config.model_config,
+                    config.speculative_config,
+                    config.structured_outputs_config,
+                    renderer.tokenizer,
+                )
+
         try:
-            for request in requests:
-                engines.render(renderer, request, request.sampling["max_tokens"])
-                request.sampling_params(self.default_sampling)
+            yield check
         finally:
             renderer.shutdown()
 

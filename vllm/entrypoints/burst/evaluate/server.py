@@ -7,7 +7,7 @@ requests go through OpenAI's.
 import asyncio
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -52,9 +52,8 @@ class Server:
             return {"versions": {"vllm": str(told["version"])}}
         return {}
 
-    def check(self, requests: Sequence[ChatRequest]) -> None:
-        for request in requests:
-            request.sampling_params({})
+    def checker(self) -> AbstractContextManager[Callable[[ChatRequest], object]]:
+        return nullcontext(lambda request: request.sampling_params({}))
 
     def ready(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -1,7 +1,6 @@
 """The prompts of each task, and how a reply is scored."""
 
 import re
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +9,12 @@ from pathlib import Path
 
 from vllm import envs
 from vllm.entrypoints.burst.chat_request import ChatRequest
-from vllm.entrypoints.burst.prompt_file import iter_requests, read_requests, spread
+from vllm.entrypoints.burst.prompt_file import (
+    BadRows,
+    iter_requests,
+    read_requests,
+    spread,
+)
 
 GSM8K_SOURCE = (
     "https://raw.githubusercontent.com/openai/grade-school-math/master/"
@@ -25,7 +29,6 @@ SPEED_BENCH_GAP = "FULL BENCHMARK DATA SHOULD BE FETCHED"
 # A minus after a digit is a subtraction.
 NUMBER = re.compile(r"(?:(?<!\d)-)?\$?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 RESULT_MARK = "####"
-MAX_NAMED_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def load_task(
     shots: int,
     shot_data: Path | None,
     limit: int | None,
-    skip_bad_rows: bool = False,
+    bad_rows: BadRows | None = None,
 ) -> Task:
     kind = name.lower().replace("_", "-")
     if kind == "gsm8k":
@@ -71,14 +74,7 @@ def load_task(
         raise ValueError(f"{name!r} is not gsm8k, speed-bench or a file.")
     elif data is not None:
         raise ValueError(f"Both {name} and --data {data} give prompts. Name only one.")
-    bad_rows: dict[str, None] = {}  # A limit reads the file twice.
-
-    def skip(error: ValueError) -> None:
-        if not skip_bad_rows:
-            raise ValueError(f"{error} --skip-bad-rows leaves such rows out.")
-        if str(error) not in bad_rows and len(bad_rows) < MAX_NAMED_ROWS:
-            print(f"Skipping {error}", file=sys.stderr)
-        bad_rows[str(error)] = None
+    skip = (bad_rows := bad_rows or BadRows()).add
 
     def read() -> Iterator[ChatRequest]:
         for request in iter_requests(file, skip):
@@ -91,7 +87,7 @@ def load_task(
 
     if not (prompts := spread(read, limit)):
         raise ValueError(f"{file} has only placeholders. {SPEED_BENCH_HELP}")
-    return Task(Path(name).name, prompts, len(bad_rows))
+    return Task(Path(name).name, prompts, bad_rows.count)
 
 
 def _speed_bench_file(data: Path | None) -> Path:
