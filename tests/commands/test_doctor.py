@@ -68,6 +68,18 @@ def test_a_damaged_config_is_a_verdict(target, tmp_path):
     assert broken.verdict == "checkpoint" and "'hidden_size'" in broken.finding
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"tensor_parallel_size": 3}, "divisible by tensor parallel size"),
+        ({"speculative_config": {"speculator_options": {"tree": 1}}}, "tree=1"),
+    ],
+)
+def test_a_bad_flag_is_no_verdict_on_the_draft(target, draft, flags, message):
+    with pytest.raises(ValueError, match=message):
+        examine(EngineArgs(target, **flags), draft, {}, 8)
+
+
 def test_the_method_goes_by_the_architecture(target, tmp_path):
     config = {"architectures": ["MuseGlimmerAssistantModel"]}
     (tmp_path / "config.json").write_text(json.dumps(config))

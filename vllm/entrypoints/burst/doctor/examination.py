@@ -38,6 +38,11 @@ IGNORED = (
 )
 # And these make it draft other tokens than the reference, by design.
 DRAFT_ALONE = DRAFT_CHAINS | {"draft_context": None}
+# These say which draft it is and how it loads. The other keys are the user's choices.
+OF_THE_DRAFT = (
+    *("method", "model", "num_speculative_tokens", "revision", "code_revision"),
+    *("quantization", "draft_load_config", "draft_tensor_parallel_size"),
+)
 DEFAULT_DEPTH = 7  # Lowered to a shorter trained block, like any other K.
 LEAST_STEPS = 8
 
@@ -53,12 +58,14 @@ def examine(
     place = reference_device(device)
     print("Checking the configs and the draft's tensors...", file=sys.stderr)
     # A fault of the target or of a flag is bad input, and no finding about the draft.
-    engines.with_speculation(arguments, None).create_model_config()
+    engines.with_speculation(arguments, None).create_engine_config()
     try:
         spec = speculation(arguments, draft)
-        config = engines.with_speculation(arguments, spec).create_engine_config()
+        own = {key: value for key, value in spec.items() if key in OF_THE_DRAFT}
+        engines.with_speculation(arguments, own).create_engine_config()
     except ValueError as error:
         return refusal(error)
+    config = engines.with_speculation(arguments, spec).create_engine_config()
     assert config.speculative_config is not None
     if isinstance(config.speculative_config.speculator_config, BurstConfig):
         spec["speculator_options"] = (
