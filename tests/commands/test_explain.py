@@ -83,6 +83,11 @@ def test_it_says_how_the_measured_engine_differs(predictable_pair, tmp_path):
     assert "may not hold with chains, another card." in text
 
 
+@pytest.mark.parametrize(("card", "differs"), [("H200", False), ("GH200", True)])
+def test_only_the_measured_card_is_the_same(configs, card, differs):
+    assert ("another card" in str(explained(configs, card))) == differs
+
+
 @pytest.mark.slow
 def test_the_command(configs):
     target, spec = configs[0], json.dumps({"method": "dflash", "model": configs[1]})

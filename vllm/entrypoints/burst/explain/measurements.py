@@ -1,5 +1,6 @@
 """Finds the serving benchmark's row that is nearest to an engine."""
 
+import re
 from math import log
 from typing import NamedTuple
 
@@ -103,7 +104,7 @@ def nearest_measurement(
         "another kind of drafter": not isinstance(method, BurstDFlashConfig),
         "chains": not has_trees and pair != "chains",
         "several GPUs": config.parallel_config.world_size > 1,
-        "another card": PAIRS[pair].card not in card.name,
+        "another card": not re.search(rf"\b{PAIRS[pair].card}\b", card.name),
     }
     speedups = PAIRS[pair].speedups
     load = min(speedups, key=lambda load: abs(log(load / concurrency)))
