@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -24,10 +25,14 @@ from tests.support.families import deepseek_v3
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.acceptance import Acceptance
+from vllm.entrypoints.burst.chat_request import ChatRequest
 from vllm.entrypoints.burst.main import main
 from vllm.entrypoints.burst.train import own_prompts, pipeline, sizing
+from vllm.entrypoints.burst.train.drafts import as_chains
 from vllm.entrypoints.burst.train.features import WORKER_EXTENSION, FeatureSource, Taps
+from vllm.entrypoints.burst.train.job import Job
 from vllm.entrypoints.burst.train.progress import Progress
+from vllm.entrypoints.burst.train.prompts import Prompts
 from vllm.entrypoints.burst.train.replicas import Replicas
 from vllm.entrypoints.burst.train.reply_log import Reply
 from vllm.entrypoints.burst.train.trainer import Trainer
@@ -171,7 +176,7 @@ def test_both_of_the_targets_ranks_train(train, draft, data, tmp_path, monkeypat
     others = []
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     monkeypatch.setattr(Replicas, "finish_step", finish_step)
-    monkeypatch.setattr(pipeline, "_measure", lambda *_: Acceptance((1, 1)))
+    monkeypatch.setattr(pipeline, "_measure", lambda *_: (Acceptance((1, 1)), 2))
     words = "--draft", draft, "--data", data, "--method=dspark", "--learning-rate=1e-2"
     status, _ = train(*words, "--tensor-parallel-size=2", "--max-tokens=6")
     record = json.loads((tmp_path / "out/training.json").read_text())
@@ -192,7 +197,7 @@ def only_held_out(out, real=pipeline.Answerer._start):
 
 def test_the_original_is_kept_unless_beaten(train, draft, data, tmp_path, monkeypatch):
     def measure(job, arguments, prompts, label):
-        return Acceptance((5, 5 if label == "the original" else 4))
+        return Acceptance((5, 5 if label == "the original" else 4)), 2
 
     monkeypatch.setattr(pipeline, "_measure", measure)
     words = "--draft", draft, "--data", data, "--method=dspark", "--max-tokens=3"
@@ -232,3 +237,17 @@ def test_a_new_eagle3_draft_from_the_targets_own_prompts(train, tmp_path, monkey
     assert status == 0 and record["prompts"] == "the target's own"
     assert record["after"]["tokens_a_step"] > 3
     assert record["curve"][-1]["acceptance_length"] > 3
+
+
+def test_the_measurement_covers_stop_strings_and_counts_what_it_served(target, draft):
+    ask = ChatRequest.from_text("", "1 2")
+    held_out = [
+        replace(ask, sampling={"temperature": 0, "stop": ["5"]}),
+        replace(ask, sampling={"temperature": 0, "stop": ["5"], "min_tokens": 99}),
+        ChatRequest.from_text("", "1 " * SMALL["max_model_len"]),
+    ]
+    spec = {"method": "dflash", "model": draft}
+    arguments = as_chains(EngineArgs(target, enforce_eager=True, **SMALL), spec)
+    job, prompts = Job(Path(), 1, 24), Prompts(held_out, [], [], "")
+    acceptance, count = pipeline._measure(job, arguments, prompts, "")
+    assert count == 2 and acceptance.steps > 23

@@ -14,7 +14,7 @@ from vllm.entrypoints.burst.chat_request import ChatRequest
 from vllm.entrypoints.burst.main import main
 from vllm.entrypoints.burst.train import prompts
 from vllm.entrypoints.burst.train.job import Job
-from vllm.entrypoints.burst.train.pipeline import make_draft
+from vllm.entrypoints.burst.train.pipeline import _users_prompts, make_draft
 from vllm.entrypoints.burst.train.prompts import Prompts
 from vllm.entrypoints.burst.train.reply_log import Reply, ReplyLog
 from vllm.entrypoints.burst.train.workspace import Workspace
@@ -43,7 +43,18 @@ def test_bad_data(refused, tmp_path):
     refused("training needs at least 56, since 40 are held out", held_out=20)
     bad = training.write_requests(tmp_path / "bad.jsonl", 30)
     bad.write_text(bad.read_text() + "{oops\n")
-    refused(r"bad\.jsonl, line 31", data=bad)
+    refused(r"bad\.jsonl, line 31.* --skip-bad-rows", data=bad)
+    hot = training.write_requests(tmp_path / "hot.jsonl", 30, top_p=2)
+    refused(r"hot\.jsonl, line 1: top_p must be", data=hot)
+    refused("--max-tokens must be at least 2", max_tokens=1)
+
+
+def test_bad_rows_can_be_skipped(tmp_path, capsys):
+    file = training.write_requests(tmp_path / "a.jsonl", 30)
+    file.write_text(file.read_text() + '{oops\n{"prompt": "a", "top_p": 2}\n')
+    split = _users_prompts(Job(tmp_path, 1, 8, skip_bad_rows=True), file)
+    assert len(split.held_out + split.validation + split.training) == 30
+    assert "Bad rows that were skipped: 2." in capsys.readouterr().err
 
 
 def test_bad_drafts(refused, target, tmp_path):
@@ -77,6 +88,22 @@ def test_nothing_is_overwritten(refused, draft, tmp_path):
     refused("is not empty", out=tmp_path)
     (tmp_path / "training.json").write_text("{}")
     refused("holds a finished draft", out=tmp_path)
+
+
+def test_a_run_that_ends_meanwhile_is_not_overwritten(tmp_path):
+    late = Workspace(tmp_path, None)
+    (tmp_path / "training.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds a finished draft"), late.claimed({}):
+        pass
+
+
+def test_a_shorter_context_leaves_out_the_replies_that_pass_it(tmp_path):
+    short, long = Reply([1], [2, 3]), Reply([1], [2, 3, 4])
+    log = ReplyLog(file := tmp_path / "replies.jsonl")
+    log.add(0, 1, long), log.add(1, 2, short)
+    log = ReplyLog(file, 3)
+    assert ([*log.shuffled(Random(0))], log.num_anchors) == ([short], 1)
+    assert len(ReplyLog(file)) == 2
 
 
 def test_without_speculators(monkeypatch, capfd):

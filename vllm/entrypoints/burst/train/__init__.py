@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="requests, in a file that eval reads (default: the target writes them)",
     )
+    add("--skip-bad-rows", action="store_true", help="count them, and go on")
     add("--draft", help="the draft to tune (default: a new draft)")
     add("--method", choices=METHODS, help="(default: the draft's, or dflash)")
     add(

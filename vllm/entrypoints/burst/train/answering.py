@@ -66,8 +66,9 @@ class Answerer:
         # The engine shortens a reply that would pass the end of the context.
         prompt = engines.encode(self.llm, request, min(limit, 16))
         seed = self.llm.model_config.seed << 32 | number
+        least = min(request.sampling.get("min_tokens", 0), limit)
         params = request.sampling_params(
-            self.defaults, max_tokens=limit, seed=seed, n=1
+            self.defaults, max_tokens=limit, min_tokens=least, seed=seed, n=1
         )
         params.detokenize = bool(params.stop)
         with naming(request.place):

@@ -20,6 +20,7 @@ class Job:
     held_out: int | None = None
     learning_rate: float | None = None
     draft_gpus: int | None = None
+    skip_bad_rows: bool = False
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:

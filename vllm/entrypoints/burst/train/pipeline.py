@@ -14,7 +14,8 @@ from tqdm import tqdm
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.acceptance import Acceptance
-from vllm.entrypoints.burst.prompt_file import iter_requests
+from vllm.entrypoints.burst.counters import read_acceptance
+from vllm.entrypoints.burst.prompt_file import BadRows, iter_requests
 from vllm.entrypoints.burst.train import draft_files, replies, report
 from vllm.entrypoints.burst.train.answering import Answerer
 from vllm.entrypoints.burst.train.drafts import (
@@ -61,7 +62,11 @@ def make_draft(job: Job, arguments: EngineArgs) -> Json:
             "train cannot read features under data or pipeline parallelism. Split the "
             "target with --tensor-parallel-size."
         )
-    prompts = Prompts.split(iter_requests(job.data), job.held_out) if job.data else None
+    if job.max_tokens < 2:
+        raise ValueError(
+            "--max-tokens must be at least 2, or there is nothing to draft."
+        )
+    prompts = _users_prompts(job, job.data) if job.data else None
     target = engines.with_speculation(arguments, None).create_model_config()
     draft = open_draft(job, arguments)
     num_gpus = count_training_gpus(arguments, job.draft_gpus)
@@ -82,20 +87,24 @@ def make_draft(job: Job, arguments: EngineArgs) -> Json:
         workspace.claimed(settings),
         set_env_var("VLLM_ENABLE_V1_MULTIPROCESSING", "0"),
     ):
-        if not Progress.load(workspace.latest_weights).is_finished:
+        if Progress.load(workspace.latest_weights).is_finished:
+            print("Training has ended, so only measuring is left.", file=sys.stderr)
+        else:
             _train(job, sizes.leave_room(arguments), draft, sizes, prompts, workspace)
         prompts = prompts or _own_prompts(job, workspace)
         progress = Progress.load(workspace.latest_weights)
         draft.write(workspace.candidate, load_file(workspace.best_weights))
 
-        def measure(method: str, folder: Path, label: str) -> Acceptance:
+        def measure(method: str, folder: Path, label: str) -> tuple[Acceptance, int]:
             spec = speculative_config(method, folder, draft.depth)
             return _measure(job, as_chains(arguments, spec), prompts, label)
 
-        after = measure(draft.method, workspace.candidate, "the trained draft")
+        after, num_measured = measure(
+            draft.method, workspace.candidate, "the trained draft"
+        )
         before, method, is_trained = None, draft.method, True
         if draft.original and draft.original_method:
-            before = measure(draft.original_method, draft.original, "the original")
+            before, _ = measure(draft.original_method, draft.original, "the original")
             if after.tokens_a_step <= before.tokens_a_step:
                 draft_files.write_original(workspace.candidate, draft.original)
                 method, is_trained = draft.original_method, False
@@ -115,13 +124,13 @@ def make_draft(job: Job, arguments: EngineArgs) -> Json:
             "after": after.to_json(),
             "prompts": "the user's" if job.data else "the target's own",
             "prompts_sha256": prompts.digest,
-            "num_held_out": len(prompts.held_out),
+            "num_held_out": num_measured,
             "num_replies": len(log),
             "num_reply_tokens": log.num_anchors + len(log),
             "max_tokens": job.max_tokens,
             "temperature": job.temperature,
             "seed": target.seed,
-            "minutes": job.minutes,
+            "minutes": progress.minutes,
             "reply_seconds": round(log.seconds, 1),
             "learning_rate": progress.learning_rate,
             "best_step": Progress.load(workspace.best_weights).num_steps,
@@ -155,12 +164,11 @@ def _train(
         answerer, seconds = Answerer(llm, job), 60 * job.minutes
         if prompts is None and not workspace.own_prompts.exists():
             _write_first_prompts(answerer, workspace.own_prompts)
-        prompts, log = (
-            prompts or _own_prompts(job, workspace),
-            ReplyLog(workspace.replies),
-        )
+        prompts = prompts or _own_prompts(job, workspace)
+        context = llm.model_config.max_model_len
+        log = ReplyLog(workspace.replies, context)
         replies.write_validation(
-            answerer, prompts, ReplyLog(workspace.validation_replies)
+            answerer, prompts, ReplyLog(workspace.validation_replies, context)
         )
         if not workspace.latest_weights.exists():
             replies.write_replies(answerer, prompts, log, REPLY_SHARE * seconds)
@@ -187,6 +195,17 @@ def _write_first_prompts(answerer: Answerer, file: Path) -> None:
         partial.write_text("".join(rows))
 
 
+def _users_prompts(job: Job, file: Path) -> Prompts:
+    print(f"Reading {file}...", file=sys.stderr)
+    bad_rows = BadRows(job.skip_bad_rows)
+    requests = iter_requests(file, bad_rows.add)
+    valid = bad_rows.without(requests, lambda request: request.sampling_params({}))
+    prompts = Prompts.split(valid, job.held_out)
+    if bad_rows.count:
+        print(f"Bad rows that were skipped: {bad_rows.count}.", file=sys.stderr)
+    return prompts
+
+
 def _own_prompts(job: Job, workspace: Workspace) -> Prompts:
     requests = iter_requests(workspace.own_prompts)
     return Prompts.split(requests, job.held_out or MAX_HELD_OUT)
@@ -194,19 +213,22 @@ def _own_prompts(job: Job, workspace: Workspace) -> Prompts:
 
 def _measure(
     job: Job, arguments: EngineArgs, prompts: Prompts, label: str
-) -> Acceptance:
-    """Each held-out request has the same seed, whichever draft is measured."""
+) -> tuple[Acceptance, int]:
+    """Give the acceptance, and the number of held-out requests that were answered.
+
+    Each has the same seed, whichever draft is measured. The engine's counters are read,
+    because a reply that a stop string ends has no figures of its own.
+    """
     print(f"Starting the target with {label}...", file=sys.stderr)
     limit = min(arguments.max_num_seqs or MEASURED_REQUESTS, MEASURED_REQUESTS)
-    total = Acceptance()
     arguments = replace(arguments, max_num_seqs=limit, disable_log_stats=False)
     with engines.running(arguments) as llm:
+        earlier = read_acceptance(llm)
         answers = Answerer(llm, job).answer(enumerate(prompts.held_out))
-        for answer in tqdm(answers, "Measuring", len(prompts.held_out)):
-            if metrics := answer.output.spec_decode_metrics:
-                total += Acceptance(tuple(metrics.histogram))
+        count = sum(1 for _ in tqdm(answers, "Measuring", len(prompts.held_out)))
+        total = read_acceptance(llm) - earlier
     if total.steps == 0:
         raise ValueError(
             "No held-out prompt got a reply to measure on. Check --max-model-len."
         )
-    return total
+    return total, count

@@ -19,6 +19,7 @@ class Progress:
     num_anchors: int = 0
     seconds: float = 0.0
     learning_rate: float = 0.0
+    minutes: float = 0.0
     is_finished: bool = False
     # Each point has the three counts above, and the results on the validation replies.
     curve: list[dict[str, float]] = field(default_factory=list)

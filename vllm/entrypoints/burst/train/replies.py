@@ -25,7 +25,7 @@ def write_validation(answerer: Answerer, prompts: Prompts, log: ReplyLog) -> Non
     answers = answerer.answer(waiting)
     for answer in tqdm(answers, "Validation replies", len(waiting), leave=False):
         log.add(answer.number, 0, _reply(answer))
-    _refuse_empty(log, "validation")
+    refuse_empty(log, "validation")
 
 
 def write_replies(
@@ -48,7 +48,7 @@ def write_replies(
                 log.add(answer.number, time.monotonic() - began, _reply(answer))
                 bar.set_postfix_str(f"{log.num_anchors:,} tokens", refresh=False)
                 bar.update(min(log.seconds, seconds) - bar.n)
-            _refuse_empty(log, "training")
+            refuse_empty(log, "training")
             if not has_room():
                 break
 
@@ -96,7 +96,7 @@ def _reply(answer: Answer) -> Reply:
     return Reply(answer.prompt, tokens, params.temperature, params.top_k, params.top_p)
 
 
-def _refuse_empty(log: ReplyLog, purpose: str) -> None:
+def refuse_empty(log: ReplyLog, purpose: str) -> None:
     if len(log) == 0:
         raise ValueError(
             f"No {purpose} prompt got a reply of two tokens or more, so there is "

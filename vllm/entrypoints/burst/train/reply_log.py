@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,8 +29,9 @@ class Reply:
 class ReplyLog:
     """Memory holds only where each line starts, and which requests are answered."""
 
-    def __init__(self, file: Path):
-        self.file = file
+    def __init__(self, file: Path, max_length: int = sys.maxsize):
+        """An earlier attempt's context may have allowed more than `max_length`."""
+        self.file, self.max_length = file, max_length
         self.answered: set[int] = set()
         self.seconds = 0.0  # The time that writing the replies has taken.
         self.num_anchors = self.num_bytes = 0
@@ -63,9 +65,9 @@ class ReplyLog:
                 yield Reply(**json.loads(lines.readline())[2])
 
     def _count(self, index: int, seconds: float, reply: Reply, size: int) -> None:
-        if reply.num_anchors:
+        if reply.num_anchors and len(reply.prompt + reply.tokens) <= self.max_length:
             self._offsets.append(self.num_bytes)
+            self.num_anchors += reply.num_anchors
         self.answered.add(index)
         self.seconds = seconds
-        self.num_anchors += reply.num_anchors
         self.num_bytes += size

@@ -19,7 +19,7 @@ from vllm.entrypoints.burst.train.job import Job
 from vllm.entrypoints.burst.train.learner import Outcome, run_batch
 from vllm.entrypoints.burst.train.progress import Progress
 from vllm.entrypoints.burst.train.replicas import Batch, Replicas, Setup
-from vllm.entrypoints.burst.train.replies import BY_THE_CLOCK
+from vllm.entrypoints.burst.train.replies import BY_THE_CLOCK, refuse_empty
 from vllm.entrypoints.burst.train.reply_log import ReplyLog
 from vllm.entrypoints.burst.train.sizing import Sizes
 from vllm.entrypoints.burst.train.workspace import Workspace
@@ -48,7 +48,9 @@ class Trainer:
         replicas: Replicas,
     ):
         self.draft, self.sizes, self.source = draft, sizes, source
-        self.workspace, self.log = workspace, ReplyLog(workspace.replies)
+        context = source.llm.model_config.max_model_len
+        self.workspace, self.log = workspace, ReplyLog(workspace.replies, context)
+        refuse_empty(self.log, "training")
         self.progress = Progress.load(workspace.latest_weights)
         trained = load_file(workspace.latest_weights) if self.progress.curve else {}
         seed = source.llm.model_config.seed + self.progress.num_steps
@@ -57,13 +59,13 @@ class Trainer:
         self.replicas, tables = replicas, source.tables()
         self.learner = draft.learner(trained, tables, self.log)
 
-        replies = ReplyLog(workspace.validation_replies).shuffled(Random(0))
+        replies = ReplyLog(workspace.validation_replies, context).shuffled(Random(0))
         self.validation = source.examples(
             next(batches.rounds(replies, sizes.round_tokens))
         )
         self.learner.even_out_features(self.validation, not (draft.original or trained))
         rate = job.learning_rate or self.progress.learning_rate or self._default_rate()
-        self.progress.learning_rate = rate
+        self.progress.learning_rate, self.progress.minutes = rate, job.minutes
         self.optimizers = self._make_optimizers(rate)
         setup = Setup(draft, self.log, sizes.text_anchors, seed)
         replicas.set_up(setup, tables, self.learner)

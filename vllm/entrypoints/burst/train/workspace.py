@@ -32,11 +32,7 @@ class Workspace:
             )
         if out.exists() and not out.is_dir():
             raise ValueError(f"--out {out} is a file. Name a folder.")
-        if (out / RECORD).exists():
-            raise ValueError(
-                f"{out} holds a finished draft. To train it further, give it as "
-                "--draft with another --out."
-            )
+        self._refuse_finished()
         has_files = any(path.is_file() for path in out.rglob("*") if path.name != LOCK)
         if has_files and not self.settings.exists():
             raise ValueError(f"--out {out} is not empty. Choose another folder.")
@@ -44,6 +40,7 @@ class Workspace:
     @contextmanager
     def claimed(self, settings: Mapping[str, Any]) -> Iterator[None]:
         """Hold the folder for one run. Work in it must be from the same `settings`."""
+        self._refuse_finished()  # Another run may have ended while this one read data.
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             lock = FileLock(self.folder / LOCK).acquire(blocking=False)
@@ -69,6 +66,13 @@ class Workspace:
             file.replace(self.out / file.name)
         with replacing(self.out / RECORD) as file:
             file.write_text(json.dumps(record, indent=2) + "\n")
+
+    def _refuse_finished(self) -> None:
+        if (self.out / RECORD).exists():
+            raise ValueError(
+                f"{self.out} holds a finished draft. To train it further, give it as "
+                "--draft with another --out."
+            )
 
     @property
     def _has_work(self) -> bool:
