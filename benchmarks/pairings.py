@@ -1,21 +1,12 @@
-"""Time steps of public targets and drafts, stock's and ours, with random weights.
-
-Every target but Qwen3-8B loses layers. The largest pair of engines takes about 70 GiB.
-"""
+"""Public targets and their drafts, as folders with a config and no weights."""
 
 import argparse
 import json
 import sys
-import tempfile
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.report import Report
-from benchmarks.step_timer import IDLE_CYCLES, compare_steps, prepare_all, start
-from vllm.entrypoints.burst.option_types import positive
-
-BATCHES, CASES = (1, 8), ("greedy", "top-k and top-p")
 # FlashInfer's prefill for the gated delta net compiles for minutes.
 HYBRID = {
     "language_model_only": True,
@@ -121,23 +112,14 @@ def spread_taps(config, depth):
     config["num_target_layers"] = depth
 
 
-def first_layers(config, depth):
-    keep_layers(config, config["text_config"]["layer_types"][:depth])
-    return config
-
-
 CHANGES = {
-    "Qwen3.8-27B": lambda config: first_layers(config, 8),
-    "Qwen3.8-27B-DFlash2": lambda config: spread_taps(config, 8),
-    "Qwen3.6-35B-A3B": lambda config: in_fp8_blocks(first_layers(config, 8)),
-    "Qwen3.6-35B-A3B-DFlash": lambda config: spread_taps(config, 8),
     "MiMo-V2.5-Pro": small_mimo,
     "MiMo-V2.5-Pro-FP4-DFlash": small_mimo_draft,
     "DeepSeek-V4-Flash-0731-with-DSpark": small_deepseek,
 }
 
 
-def save_model(file, home, changes=CHANGES):
+def save_model(file, home, changes):
     """A folder with no weights, of a model that fits on one GPU."""
     try:
         config = json.loads(file.read_text("utf-8-sig"))
@@ -154,7 +136,7 @@ def save_model(file, home, changes=CHANGES):
     return str(folder)
 
 
-def arguments_of(pairing, configs, home, changes=CHANGES):
+def arguments_of(pairing, configs, home, changes):
     """The target, drafter and speculative config."""
     target, draft = (
         name and save_model(configs / f"{name}.json", home, changes)
@@ -165,19 +147,6 @@ def arguments_of(pairing, configs, home, changes=CHANGES):
     return target, pairing.drafter, spec
 
 
-def compare(report, name, arguments, rounds, idle_ms=8):
-    options = dict(PAIRINGS[name].options, kv_cache_memory_bytes=2 << 30)
-    pair = [start(ours, *arguments, BATCHES, **options) for ours in (False, True)]
-    prepare_all(pair, BATCHES, CASES)
-    # The layers that a target has lost would have let the host get ahead.
-    idle = IDLE_CYCLES * idle_ms // 3 if PAIRINGS[name].target in CHANGES else 0
-    for count, case in product(BATCHES, CASES):
-        row = f"{name}, B={count}, {case}"
-        compare_steps(report, row, pair, count, case, rounds, idle)
-    for engine in pair:
-        engine.close()
-
-
 def parser_for(description, cases):
     """Of a benchmark whose cases are public models."""
     parser = argparse.ArgumentParser(description=description)
@@ -186,21 +155,3 @@ def parser_for(description, cases):
     )
     parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
     return parser
-
-
-def main():
-    parser = parser_for(__doc__, PAIRINGS)
-    parser.add_argument("--rounds", type=positive, default=1)
-    parser.add_argument(
-        "--idle-ms", type=positive, default=8, help="in place of a target's lost layers"
-    )
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as home:
-        jobs = {n: arguments_of(PAIRINGS[n], args.configs, home) for n in args.only}
-        report = Report("pairings", partial=len(jobs) < len(PAIRINGS))
-        for name, arguments in jobs.items():
-            compare(report, name, arguments, args.rounds, args.idle_ms)
-
-
-if __name__ == "__main__":
-    main()

@@ -128,12 +128,10 @@ def time_steps(llm, count, sampling, context=PROMPT_TOKENS, idle_cycles=0):
     } | {"allocations": allocated}
 
 
-def compare_steps(report, case, pair, count, sampling, rounds, idle_cycles=0):
+def compare_steps(report, case, pair, count, sampling, rounds):
     samples = [defaultdict(list), defaultdict(list)]
     for _, side in product(range(rounds * (1 if count > 8 else 3)), (0, 1)):
-        parts = pair[side].call(
-            time_steps, count, SAMPLINGS[sampling], PROMPT_TOKENS, idle_cycles
-        )
+        parts = pair[side].call(time_steps, count, SAMPLINGS[sampling])
         for part, times in parts.items():
             samples[side][part] += times
     report.add(
