@@ -207,6 +207,15 @@ def test_the_original_is_kept_unless_beaten(train, draft, data, tmp_path, monkey
     assert files_in(draft).items() < files_in(tmp_path / "out").items()
 
 
+def test_features_that_overflow_are_named(train, draft, data, monkeypatch):
+    def examples(*args, real=FeatureSource.examples):
+        return [replace(each, features=each.features / 0) for each in real(*args)]
+
+    monkeypatch.setattr(FeatureSource, "examples", examples)
+    with pytest.raises(ValueError, match="hidden states are not finite"):
+        train("--draft", draft, "--data", data, "--max-tokens=3")
+
+
 def test_a_new_dflash2_draft_serves_in_stock(train, target, data):
     status, printed = train("--data", data, "--method=dflash2", "--json")
     record = json.loads(printed.out)

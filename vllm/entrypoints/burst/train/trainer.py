@@ -63,6 +63,11 @@ class Trainer:
         self.validation = source.examples(
             next(batches.rounds(replies, sizes.round_tokens))
         )
+        if not all(each.features.isfinite().all() for each in self.validation):
+            raise ValueError(
+                "The target's hidden states are not finite, so its replies are wrong "
+                "too. Try another --dtype, with another --out."
+            )
         self.learner.even_out_features(self.validation, not (draft.original or trained))
         rate = job.learning_rate or self.progress.learning_rate or self._default_rate()
         self.progress.learning_rate, self.progress.minutes = rate, job.minutes
