@@ -24,6 +24,7 @@ from benchmarks.report import Report
 from vllm.config.burst.options import DRAFT_CHAINS
 from vllm.model_executor.drafters.description import DraftDescription
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, shipped_config
+from vllm.platforms import current_platform
 
 CASES = "review", "letters", "new", "large"
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
@@ -149,7 +150,7 @@ def tune_large(args, report, home):
         last["num_anchors"] / last["seconds"],
         "tokens/s",
         more_is_better=True,
-        gpu_gib=torch.cuda.get_device_properties().total_memory / 2**30,
+        gpu_gib=current_platform.get_device_total_memory() / 2**30,
         **details,
     )
 
