@@ -11,11 +11,8 @@ from vllm.model_executor.kernels.burst.block_gemm import (
     can_read,
 )
 
-# The interpreter's bf16 is wrong.
-HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 
-
-def operands(rows, outputs, depth, packed, device=DEVICE, dtype=HALF):
+def operands(rows, outputs, depth, packed, device=DEVICE, dtype=torch.bfloat16):
     """With the values that the weight stands for. The rows are slices of wider ones."""
     torch.manual_seed(0)
     x = torch.randn(rows, depth + 64, dtype=dtype, device=device)[:, 32:-32]

@@ -13,7 +13,7 @@ from vllm.model_executor.kernels.burst.moe import cuda, kernels, reference
 from vllm.model_executor.layers.burst.experts import experts_of
 
 pytestmark = pytest.mark.usefixtures("hopper")
-# The interpreter cannot multiply in bf16.
+# The interpreter takes the kernels' path in fp32, which allows a tight bound.
 DTYPE, CLOSE = (
     (torch.bfloat16, 5e-3) if DEVICE.type == "cuda" else (torch.float32, 1e-5)
 )

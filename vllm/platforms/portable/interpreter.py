@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from ml_dtypes import bfloat16
 from triton import next_power_of_2
 from triton.runtime import Autotuner, JITFunction, interpreter
 
@@ -102,7 +104,8 @@ def prepare_triton() -> None:
     builder.options = replace(builder.options, sanitize_overflow=False)
 
     # It builds its table of NumPy's types anew for every operation.
-    look_up, types = interpreter._get_np_dtype, {}
+    # In that table bf16 is an integer, so its arithmetic would be that of its bits.
+    look_up, types = interpreter._get_np_dtype, {"bf16": np.dtype(bfloat16)}
 
     def numpy_type(dtype: Any) -> Any:
         if (name := dtype.scalar.name) not in types:
@@ -110,6 +113,10 @@ def prepare_triton() -> None:
         return types[name]
 
     interpreter._get_np_dtype = numpy_type
+    # NumPy rounds to bf16 as a GPU does, where the interpreter's own cast truncates.
+    handle = interpreter.TensorHandle
+    builder.cast_impl = lambda x, to: handle(x.data.astype(numpy_type(to)), to.scalar)
+    builder.get_bf16 = lambda value: handle(np.array([value], bfloat16), tl.bfloat16)
 
     # If Triton was imported before vLLM, its own helpers are not interpreted ones.
     interpreted = cache(interpreter.InterpretedFunction)
