@@ -30,6 +30,21 @@ def test_it_is_as_fast_as_the_best_fixed_size(card, requests, sizes):
     assert engine.serve(budget, tokens)[0] > 0.96 * best
 
 
+@pytest.mark.parametrize("card", ["dense", "hybrid", "experts"])
+@pytest.mark.parametrize(("requests", "context"), [(1, 32e3), (1, 128e3), (8, 32e3)])
+def test_the_first_long_reply_is_near_the_best_fixed_size(card, requests, context):
+    """One reply ends before the budget has timed a second size."""
+
+    def speed(policy, tokens):
+        engine = Engine(card, TREES, requests, context=context)
+        engine.left += 1e6
+        return engine.serve(policy, tokens * requests)[0]
+
+    choices = range(len(TREES.choices(requests).rows))
+    best = max(speed(FixedPolicy(TREES, index), 300) for index in choices)
+    assert speed(controller(), 300) > 0.9 * best
+
+
 @pytest.mark.parametrize("rows", [8, 16])
 def test_it_stays_within_the_rows_of_a_small_batch_kernel(rows):
     engine, budget = Engine(f"cliff at {rows}", TREES, 1), controller()

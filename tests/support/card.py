@@ -34,6 +34,14 @@ def experts(rows, decode_rows, requests):
     return 3.3 + 6.7 * touched + 0.006 * rows + 0.002 * decode_rows + 0.005 * requests
 
 
+def attention(rows, requests, context):
+    """Our kernel's time follows the tiles of 16 rows, of which the first is free."""
+    tiles = -(-rows // (16 * max(requests, 1)))
+    return 36 * 1.05e-6 * requests * context * max(1, 0.66 * tiles)
+
+
+# The keys and values of a token, as a share of Qwen3-8B's.
+KV_SHARES = {"hybrid": 0.45, "experts": 0.07}
 # Each gives the target's time, from the rows of its graph, those that decode, and the
 # requests.
 CARDS = {
@@ -51,9 +59,12 @@ CARDS = {
 class Engine:
     """It keeps so many requests open, and schedules one step ahead of the GPU."""
 
-    def __init__(self, card, sizes, requests, seed=0, host=2.5, prompt=200):
+    def __init__(
+        self, card, sizes, requests, seed=0, host=2.5, prompt=200, context=300
+    ):
         self.card, self.sizes, self.host = CARDS[card], sizes, host
-        self.mean_prompt, self.quality = prompt, 1.0
+        self.mean_prompt, self.context, self.quality = prompt, context, 1.0
+        self.kv_share = KV_SHARES.get(card, 1)
         self.traffic, self.noise = np.random.default_rng(seed).spawn(2)
         self.left = self.traffic.uniform(1, 150, requests)  # tokens of each reply
         self.promised = np.append(0, CHANCES[sizes].cumsum())
@@ -71,7 +82,8 @@ class Engine:
         total = rows + prefill_rows
         if self.sizes.has_trees and requests < total <= GRAPH_ROWS[-1]:
             total = GRAPH_ROWS[bisect_left(GRAPH_ROWS, total)]
-        return self.card(total, rows, requests)
+        long_context = attention(rows, requests, self.context - 300)
+        return self.card(total, rows, requests) + self.kv_share * long_context
 
     def serve(self, controller, num_tokens):
         """Give the tokens a second, and how many steps had each number of rows."""
@@ -104,7 +116,9 @@ class Engine:
             num_scheduled_tokens=dict.fromkeys(decoding, self.room + 1) | prompts,
             scheduled_spec_decode_tokens=dict.fromkeys(decoding * bool(self.room)),
             scheduled_new_reqs=list(prompts),
-            scheduled_cached_reqs=SimpleNamespace(num_computed_tokens=[300] * requests),
+            scheduled_cached_reqs=SimpleNamespace(
+                num_computed_tokens=[self.context] * requests
+            ),
         )
         rows, self.room = requests * (self.room + 1), controller.num_drafts(step)
         if self.sizes.has_trees and rows > requests:

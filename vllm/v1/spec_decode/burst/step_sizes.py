@@ -19,6 +19,9 @@ GRAPH_ROWS = *TREE_ROWS[:6], *range(128, 1024, 64), *range(1024, 2049, 128)
 # At this many rows, arithmetic takes as long as reading bf16 weights. It is an H200's
 # ratio of peak operations to bandwidth.
 RIDGE_ROWS = 200
+# The keys and values of so many tokens take as long to read as an 8B target's weights.
+# At so many rows of one request, attention's arithmetic takes as long as that reading.
+WEIGHT_TOKENS, ATTENTION_RIDGE_ROWS = 100_000, 22
 
 
 class Choices(NamedTuple):
@@ -53,16 +56,23 @@ class StepSizes:
         chains = 0 if self.keeps_records else num_reqs * (self.depth + 1)
         return min(max(SPARE_ROWS, chains), self.max_num_tokens)
 
-    def prior_time(self, num_reqs: int, rows: Any, prefill_rows: Any) -> Any:
+    def prior_time(
+        self, num_reqs: int, rows: Any, prefill_rows: Any, context: float = 0
+    ) -> Any:
         """Guess a step's time, in steps of plain decoding for one request.
 
-        `rows` are those of the requests that decode. Both counts of rows may be arrays.
+        `rows` are those of the requests that decode, and `context` is their mean length
+        if they are long. Both counts of rows may be arrays.
         The constants are rough figures for an 8B target and its block draft. They give
         only a first shape to the curve, which the engine then learns.
         """
         total = rows + prefill_rows
         target = (1 + (total / RIDGE_ROWS) ** 3) ** (1 / 3)
         target += 0.004 * num_reqs + 0.0004 * total
+        if context:
+            arithmetic = rows / (num_reqs * ATTENTION_RIDGE_ROWS)
+            reading = num_reqs * context / WEIGHT_TOKENS
+            target += reading * (1 + arithmetic**3) ** (1 / 3)
         draft = 0.12 + 0.0005 * num_reqs * (self.depth + 1)
         return target + (rows > num_reqs) * draft
 

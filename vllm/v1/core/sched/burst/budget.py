@@ -35,6 +35,12 @@ class Load(NamedTuple):
         context = max(self.mean_context, MIN_CONTEXT)
         return round(2 * math.log2(self.num_reqs)), int(math.log2(context))
 
+    @property
+    def long_context(self) -> float:
+        """Give the middle of the bucket's contexts, or 0 for the shortest bucket."""
+        is_long = self.mean_context >= 2 * MIN_CONTEXT
+        return 2 ** (self.bucket[1] + 0.5) if is_long else 0
+
 
 class Outlook(NamedTuple):
     """What is expected of each of the choices under one load."""
@@ -104,7 +110,7 @@ class Budget:
     def _costs(self, load: Load) -> StepCosts:
         if (bucket := load.bucket) not in self.fitted:
             if bucket not in self.costs:
-                self.costs[bucket] = self.costs_type(self.sizes)
+                self.costs[bucket] = self.costs_type(self.sizes, load.long_context)
             self.costs[bucket].fit()
             self.fitted.add(bucket)
         return self.costs[bucket]

@@ -8,6 +8,7 @@ error too. The constants were chosen on the simulated cards in `tests/support/ca
 import math
 from bisect import bisect_left
 from collections import deque
+from functools import partial
 from itertools import accumulate
 from operator import mul
 from typing import Any, NamedTuple
@@ -90,7 +91,8 @@ class Timing(NamedTuple):
 class StepCosts:
     """The times of steps under one load."""
 
-    def __init__(self, sizes: StepSizes):
+    def __init__(self, sizes: StepSizes, context: float):
+        self.prior_time = partial(sizes.prior_time, context=context)
         self.sizes, self.num_timed, self.launch_delay = sizes, 0, 0.0
         self.prefills: deque[int] = deque(maxlen=RECENT_STEPS)
         # For each shape of step, a sample is a log ratio, `num_timed` and the timing.
@@ -103,7 +105,7 @@ class StepCosts:
         self.prefills.append(min(prefill_rows, LONG_PREFILL))
         size = bisect_left(TREE_ROWS, rows) if rows > num_reqs else None
         shape = size, bisect_left(TREE_ROWS, rows + prefill_rows), prefill_rows > 0
-        prior = self.sizes.prior_time(num_reqs, rows, prefill_rows)
+        prior = self.prior_time(num_reqs, rows, prefill_rows)
         # A slow launch of a prefill delays the output before it, and so shortens its
         # own interval. The delay is moved to the last of the steps with prefills.
         if launches_prefill and not prefill_rows:
@@ -152,7 +154,7 @@ class StepCosts:
         total, extras = rows + prefill_rows, _extras(num_reqs, rows, prefill_rows)
         extra = sum(map(mul, self.extra_weights, extras)) / (total + RIDGE_ROWS)
         ratios = np.exp(np.interp(np.log2(total), _KNOTS, self.curve) + extra)
-        return ratios * self.sizes.prior_time(num_reqs, rows, prefill_rows)
+        return ratios * self.prior_time(num_reqs, rows, prefill_rows)
 
     def errors(self, num_reqs: int, rows: np.ndarray, best: int) -> np.ndarray:
         """Give the standard error of each log time, relative to `rows[best]`."""

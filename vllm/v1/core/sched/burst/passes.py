@@ -36,8 +36,8 @@ class PassResults(NamedTuple):
 class PassCosts(StepCosts):
     """It observes steps without their later passes, and adds those that it chose."""
 
-    def __init__(self, sizes: StepSizes):
-        super().__init__(sizes)
+    def __init__(self, sizes: StepSizes, context: float):
+        super().__init__(sizes, context)
         self.num_passes, self.pass_seconds = sizes.depth, 0.0
         self.pass_samples: deque[float] = deque(maxlen=MAX_SAMPLES)
         self.offered, self.gained = np.zeros((2, sizes.depth))
