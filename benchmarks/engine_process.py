@@ -12,6 +12,7 @@ VERIFIERS = {"RejectionSampler"}, {"BurstRejectionSampler", "LearningRejectionSa
 SPECULATORS = {
     "dflash": ("DFlashSpeculator", "BlockSpeculator"),
     "dflash2": ("DFlash2Speculator", "PathSpeculator"),
+    "draft_model": ("StandaloneARSpeculator", "BurstStandaloneSpeculator"),
     "dspark": ("DSparkSpeculator", "PathSpeculator"),
     "embedded dspark": ("DSparkSpeculator", "EmbeddedDSparkSpeculator"),
     "eagle": ("EagleSpeculator", "BurstEagleSpeculator"),

@@ -26,6 +26,7 @@ from tests.support.engines import (
 from tests.support.feature_drafts import (
     DenseMiMo,
     Standalone,
+    beams_of,
     check_passes,
     passes_of,
     predictable,
@@ -36,7 +37,7 @@ from vllm.config.burst.plan import get_plan
 from vllm.platforms.portable.attention import PortableAttentionBuilder
 from vllm.v1.core.sched.burst import controller
 from vllm.v1.core.sched.burst.pass_scheduler import PassController
-from vllm.v1.worker.gpu.spec_decode.burst.drafting import pass_count
+from vllm.v1.worker.gpu.spec_decode.burst.drafting import beam_search, pass_count
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import TreeAttention
 
 SMALL = dict(skip_tokenizer_init=True, max_model_len=208, max_num_batched_tokens=64)
@@ -53,10 +54,16 @@ PARAMS = [
 ]
 
 
-def serve(llm, oracle, tolerance=5e-3):
+@pytest.fixture(autouse=True)
+def beams_for_three_requests(monkeypatch):
+    monkeypatch.setattr(beam_search, "MAX_REQUESTS", 3)
+
+
+def serve(llm, oracle, tolerance=5e-3, beams=(1, 4)):
     """Give the replies, once every draft made on the way has been checked.
 
-    Under the auto budget, the number of passes changes from step to step.
+    Under the auto budget, the number of passes changes from step to step. A batch of
+    more than three requests has only its chains.
     """
     assert llm.collective_rpc("has_trees") == [True]
     llm.collective_rpc("count_replays")
@@ -67,6 +74,8 @@ def serve(llm, oracle, tolerance=5e-3):
         outputs = generate(llm, PROMPTS, PARAMS)
     expected = set(counts) if plan.has_auto_budget else {plan.depth}
     assert {passes_of(each[-1]) for each in drafted} == expected
+    if plan.depth > 1:
+        assert {beams_of(each[-1]) for each in drafted} - {0} == set(beams)
     assert check_passes(oracle, outputs, drafted, tolerance) >= 5
     assert llm.collective_rpc("take_replays")[0]["draft"] > 0
     return replies(outputs)
@@ -95,10 +104,10 @@ def test_mtp_on_plain_attention(mimo, mimo_replies, depth, budget):
     with engine(
         mimo.served_folder(), spec, our_mtp(mimo), graphs=True, **options
     ) as llm:
-        assert llm.llm_engine.vllm_config.num_lookahead_tokens == depth
+        assert llm.llm_engine.vllm_config.num_lookahead_tokens == 4 * depth - 3
         assert serve(llm, mimo) == mimo_replies
         [managers] = llm.collective_rpc(later_pass_graphs)
-        assert any(managers) == (depth > 1)
+        assert list(map(bool, managers)) == [depth > 1] * 2
 
 
 @pytest.mark.cpu_only
@@ -110,7 +119,7 @@ def test_the_budget_drops_passes_that_take_too_long(
     name = "supports_draft_decode_metadata_update"
     monkeypatch.setattr(PortableAttentionBuilder, name, in_place)
     monkeypatch.setattr("vllm.v1.core.sched.burst.budget.ROUND_STEPS", 8)
-    spec = mtp(speculator_options=UNROUNDED)
+    spec = mtp(speculator_options=UNROUNDED | {"draft_beams": 2 if in_place else 1})
     with engine(mimo.served_folder(), spec, our_mtp(mimo), graphs=True, **SMALL) as llm:
         [drafted], [runner] = map(llm.collective_rpc, (record_passes, runner_of))
         now, speculator = [1.0], runner.speculator
@@ -125,6 +134,7 @@ def test_the_budget_drops_passes_that_take_too_long(
 
         runner.sample = slowed(runner.sample, 0.01)
         speculator._pass = slowed(speculator._pass, 0.02)
+        speculator._run_beams = slowed(speculator._run_beams, 0.02)
         clock = SimpleNamespace(perf_counter=lambda: now[0])
         with (
             patch.object(controller, "time", clock),
@@ -137,13 +147,30 @@ def test_the_budget_drops_passes_that_take_too_long(
         assert counts[0] == 3 and median(counts[-15:]) == 1
 
 
+@pytest.mark.cpu_only
+def test_beams_without_graphs_up_to_the_length_limit(mimo):
+    """Near the limit the cache has no room for beams, so the passes follow a chain."""
+    prompts, spec = tiny.prompts(180), mtp(5, speculator_options=UNROUNDED)
+    with engine(mimo.served_folder(), spec, our_mtp(mimo), **SMALL) as llm:
+        [drafted] = llm.collective_rpc(record_passes)
+        outputs = generate(llm, prompts, greedy(28))
+    [reply] = replies(outputs)
+    assert len(reply) == 28 and reply == mimo.oracle.greedy(prompts[0], reply)
+    within = [each for each in drafted if each[1] + 4 <= SMALL["max_model_len"]]
+    check_passes(mimo, outputs, within, 5e-3)
+    beams = [beams_of(each[-1]) for each in drafted]
+    assert (beams[0], beams[-1]) == (4, 1)
+
+
 def runner_of(worker):
     return worker.model_runner
 
 
 def later_pass_graphs(worker):
-    graphs = worker.model_runner.speculator.decode_cudagraph_manager.graphs
-    return [graph.replays for graph in graphs.values()]
+    """Give the replays of the chain's graphs, and of the beams'."""
+    speculator = worker.model_runner.speculator
+    managers = speculator.decode_cudagraph_manager, speculator.beam_cudagraph_manager
+    return [sum(g.replays for g in m.graphs.values()) if m else 0 for m in managers]
 
 
 @pytest.mark.cpu_only  # vLLM's recurrent layers have no fp32 on a GPU.
@@ -155,7 +182,7 @@ def test_mtp_on_a_hybrid_under_preemption(tmp_path):
     spec = mtp(speculator_options=UNROUNDED)
     options |= dict(num_gpu_blocks_override=13, graphs=True)
     with engine(family.folder, spec, our_mtp(family), **options) as llm:
-        assert serve(llm, family) == expected
+        assert serve(llm, family, beams=[4]) == expected
         assert counter(llm, "num_preemptions") > 0
 
 

@@ -29,6 +29,9 @@ def compile_attention(card, has_fp8):
         softmax = softmax_of(has_extras, has_extras, CPU)
         out = query.new_empty(*query.shape[:2], dims[1])
         tree_attention_triton(query, paged, trees, softmax, out, launch)
+        if dims == (256, 256):
+            beams = trees._replace(first_node=trees.slots[0])
+            tree_attention_triton(query, paged, beams, softmax, out, launch)
         if cache.itemsize == 1 or window == 9:
             launch = launch._replace(shape=decode_geometry(shape))
             tree_attention_triton(query, paged, trees, softmax, out, launch)
@@ -43,6 +46,8 @@ def compile_latent_attention(card, has_fp8):
         inputs = latent_inputs(16, (512, 64), *dtypes, CPU)
         out = torch.empty(inputs[0].latent.shape, dtype=BF16)
         latent.latent_attention_triton(*inputs, 0.1, out, shape, splits)
+    beams = inputs[2]._replace(first_node=inputs[2].slots[0])
+    latent.latent_attention_triton(*inputs[:2], beams, 0.1, out, shape, splits)
 
 
 def compile_recurrent_layers():

@@ -2,19 +2,37 @@
 
 import torch
 
-from tests.kernels import test_retrieval, test_runners_up
-from tests.kernels.test_tree import path_inputs
-from vllm.v1.worker.gpu.spec_decode.burst.planning import runners_up
+from tests.kernels import test_beams, test_retrieval
+from tests.kernels.test_guides import no_guides
+from tests.kernels.test_tree import (
+    empty_stats,
+    path_inputs,
+    plan_inputs,
+    plan_penalties,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.next_beams import (
+    lay_out_beams_triton,
+)
+from vllm.v1.worker.gpu.spec_decode.burst.planning.beams import extend_beams_triton
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import grow_trees_triton
 from vllm.v1.worker.gpu.spec_decode.burst.tree.moves import Movable, move_triton
 
 CPU = torch.device("cpu")
 
 
+def compile_beams():
+    source = test_beams.make_source(CPU)
+    for count, dtype in (1, torch.float32), (4, torch.float32), (4, torch.bfloat16):
+        scored = test_beams.make_pass(0, count, dtype, CPU)
+        extend_beams_triton(scored, source.noise, source.beams, count)
+    for has_features in True, False:
+        lay_out_beams_triton(source.beams, *test_beams.layout_inputs(has_features, CPU))
+    inputs = source.beams, *plan_inputs(0, 4, 15, 63, CPU)[1:], empty_stats(CPU)
+    grow_trees_triton(*inputs, plan_penalties(CPU), no_guides(CPU))
+
+
 def compile_drafter_kernels():
-    source = test_runners_up.make_source(torch.zeros(3, 9, dtype=torch.int64), CPU)
-    for dtype in torch.float32, torch.bfloat16:
-        scored = test_runners_up.make_pass(0, dtype, CPU)
-        runners_up.extend_chain_triton(scored, source.noise, source.candidates)
+    compile_beams()
     rows, _, _, paths = path_inputs(0, CPU)  # A draft's tokens move, one to a row.
     move_triton(
         Movable.of_rows(rows.input_ids[:, None]), rows.query_starts, None, paths

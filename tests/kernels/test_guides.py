@@ -60,7 +60,7 @@ def test_planner_equals_reference_and_obeys_the_grammar(grammars, end, by_parent
         inputs = random_inputs(grammars, end, by_parent)
         request, stats, guides = guided_step(grammars, text, inputs)
         run(*inputs, stats, None, guides)
-        parts = *inputs[4], inputs[5], *stats, guides.tensors.habits
+        parts = *inputs[4][:4], inputs[5], *stats, guides.tensors.habits
         results.append([part.tolist() for part in parts])
         for path in texts_of(inputs, 0) + texts_of(inputs, 1):
             assert path[-1] in allowed_after(request, path[:-1])

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.kernels.test_tree_attention import last_nodes
 from tests.support import DEVICE, relative_error
 from tests.support.trees import lineage, random_trees
 from vllm.model_executor.kernels.burst import card_of
@@ -98,3 +99,16 @@ def test_a_node_sees_what_it_would_at_the_end_of_its_own_text():
         latent, rope = text[[*range(length - count), *line]].split([32, 16], 1)
         scores = queries.latent[node] @ latent.T + queries.rope[node] @ rope.T
         assert relative_error(out[node], (SCALE * scores).softmax(1) @ latent) < 1e-5
+
+
+@pytest.mark.parametrize("run", [latent_attention_triton, latent_attention_reference])
+@pytest.mark.parametrize("first_node", [1, 56])
+def test_rows_whose_ancestors_are_already_cached(run, first_node):
+    queries, latents, trees = inputs = latent_inputs(3, (32, 16), *[torch.float32] * 2)
+    whole = attend(latent_attention_reference, *inputs, torch.float32, (None, None))
+    rows = slice(first_node, first_node + 4 + 3)
+    queries = Queries(queries.latent[rows], queries.rope[rows], queries.scale)
+    latents, trees = last_nodes(latents, trees, first_node, 4)
+    schedule = scheduled(queries, latents, 64)
+    out = attend(run, queries, latents, trees, torch.float32, schedule)
+    assert relative_error(out, whole[rows][:4]) < 1e-5

@@ -135,7 +135,7 @@ def test_trees_equal_their_reference(nodes, is_shared):
         paths = [paths_of(inputs, request) for request in range(3)]
         assert all(len(set(each)) == nodes - 1 for each in paths)
         assert len(paths[2][-1]) == nodes - 1
-        results.append((paths, [x.tolist() for x in inputs[4]]))
+        results.append((paths, [x.tolist() for x in inputs[4][:4]]))
     assert results[0] == results[1]
 
 

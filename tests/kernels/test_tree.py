@@ -71,7 +71,7 @@ def test_planner_equals_reference(depth, count, nodes, by_parent, penalized):
     for run in PLANNERS:
         inputs = plan_inputs(nodes, depth, count, nodes, by_parent=by_parent)
         run(*inputs, stats := empty_stats(), plan_penalties() if penalized else None)
-        results.append([part.tolist() for part in (*inputs[4], inputs[5], *stats)])
+        results.append([part.tolist() for part in (*inputs[4][:4], inputs[5], *stats)])
         assert (
             stats.prob_histogram.equal(stats.counts.sum(0))
             and stats.prob_histogram[-1] == 3 * nodes - 3

@@ -109,6 +109,29 @@ def test_a_node_sees_what_it_would_at_the_end_of_its_own_text(window, has_all):
         assert relative_error(out[node], (weights * v).sum(0)) < 1e-5
 
 
+def last_nodes(paged, trees, first_node, count):
+    """Give the first request alone, with only so many nodes as its rows."""
+    rows, length, _ = REQUESTS[0]
+    lengths = paged.seq_lens.new_tensor([length - rows + first_node + count])
+    paged = paged._replace(
+        query_starts=lengths.new_tensor([0, count]), seq_lens=lengths
+    )
+    return paged, trees._replace(first_node=lengths.new_tensor(first_node))
+
+
+@pytest.mark.parametrize("run", [tree_attention_triton, tree_attention_reference])
+@pytest.mark.parametrize(("window", "first_node"), [(None, 1), (None, 59), (5, 30)])
+def test_rows_whose_ancestors_are_already_cached(run, window, first_node):
+    query, paged, trees = attention_inputs(16, torch.float32, torch.float32)
+    softmax, rows = softmax_of(False, False), slice(first_node, first_node + 4)
+    rest = softmax, query.dtype, scheduled(query, paged, window, query.dtype)
+    whole = attend(tree_attention_reference, query, paged, trees, *rest)
+    paged, trees = last_nodes(paged, trees, first_node, 4)
+    launch = scheduled(query, paged, window, query.dtype)
+    out = attend(run, query[rows], paged, trees, softmax, query.dtype, launch)
+    assert relative_error(out, whole[rows]) < 1e-5
+
+
 @pytest.mark.parametrize(("window", "most_spans"), [(None, 19), (300, 11)])
 def test_long_rows_wide_tiles_and_split_contexts(window, most_spans):
     query, paged, trees = attention_inputs(16, torch.float32, torch.float32)

@@ -267,3 +267,32 @@ def test_graphs_that_differ_have_different_cache_keys(tmp_path):
     ]
     assert find_plan(specs[0]) and why_stock(specs[1])
     assert len({hash_factors(spec.compile_factors()) for spec in specs}) == 3
+
+
+@pytest.mark.parametrize(
+    ("depth", "options", "flags", "beams", "cause"),
+    [
+        (3, {}, {}, 4, None),
+        (3, {"draft_beams": 1}, {}, 1, None),
+        (3, {"verify_budget": 8}, {}, 2, "verify_budget"),
+        (2, {"verify_budget": None}, {}, 1, "verify_budget"),
+        (17, {}, {}, 2, "verify_budget"),
+        (1, {}, {}, 1, "is 1"),
+        (3, {"token_trees": False}, {}, 1, None),
+        pytest.param(
+            *(3, {}, {"data_parallel_size": 2}, 1, "data parallelism"),
+            marks=pytest.mark.cpu_only,
+        ),
+    ],
+)
+def test_beams_fit_in_the_cache_that_the_scheduler_reserves(
+    target, monkeypatch, depth, options, flags, beams, cause
+):
+    monkeypatch.setattr(resolve, "_has_gpu", lambda: True)
+    spec = {"speculator_options": options}
+    config = configure(target, target, depth, "draft_model", spec, **flags)
+    plan = get_plan(config)
+    assert plan.options.draft_beams == beams
+    assert config.speculator_config.num_lookahead_tokens == 1 + beams * (depth - 1)
+    given = plan.causes.get("draft_beams")
+    assert cause in given if cause else given is None

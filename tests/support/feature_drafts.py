@@ -1,6 +1,7 @@
 """Tiny drafts that make one token a pass, on targets with four likely tokens."""
 
 import shutil
+from itertools import chain
 
 import torch
 import transformers as hf
@@ -8,6 +9,8 @@ import transformers as hf
 from tests.support import families, tiny
 from tests.support.engines import OURS
 from tests.support.oracle import Oracle
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import Beams
+from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.reference import beam_paths
 
 
 class MiMoConfig(hf.Qwen2Config):
@@ -88,48 +91,73 @@ def predictable(family):
     return family
 
 
+def check_room(tables, batch, speculator):
+    """A beam beyond its request's pages would overwrite another request's cache."""
+    ends = speculator.roots[: batch.num_reqs].cpu() + speculator.plan.num_pass_rows
+    for group in chain(*speculator.attn_groups):
+        index = group.kv_cache_group_id
+        pages = tables.num_blocks.np[index, batch.idx_mapping_np]
+        assert (ends.numpy() < pages * tables.block_sizes[index]).all()
+
+
 def record_passes(worker):
-    """Give a list that gets each request's drafts, and the path accepted before."""
+    """Give a list that gets each request's drafts, and the path accepted before.
+
+    The drafts are the alternatives and their scores, by the path that they follow.
+    """
     runner, drafted = worker.model_runner, []
     speculator = runner.speculator
 
     def propose(batch, *args, **named):
         nodes = type(speculator).propose(speculator, batch, *args, **named)
-        tokens, scores = speculator.planner.runners_up.candidates
+        beams = Beams(*(x.to("cpu", copy=True) for x in speculator.planner.beams.beams))
+        if speculator.beam_pass and named["num_speculative_tokens"]:
+            check_room(runner.block_tables, batch, speculator)
         paths, num_sampled = runner.trees.accepted, args[4].tolist()
         lengths = runner.req_states.total_len.gpu[batch.idx_mapping].tolist()
         for i, request in enumerate(batch.req_ids):
             if named["num_speculative_tokens"] and num_sampled[i]:
                 path = paths.nodes[i, : paths.lengths[i]].tolist() if paths else []
-                offered = (x.to("cpu", copy=True) for x in (tokens[i], scores[i, :, 0]))
+                offered = {
+                    line: [x[i, len(line), place] for x in beams[:2]]
+                    for line, place in beam_paths(beams, i).items()
+                }
                 request = request.rpartition("-")[0]  # The engine adds a suffix.
-                drafted.append((request, lengths[i] - 1, path, *offered))
+                drafted.append((request, lengths[i] - 1, path, offered))
         return nodes
 
     speculator.propose = propose
     return drafted
 
 
-def passes_of(scores):
-    """A pass that did not run offers nothing."""
-    return int(scores[:, 0].isfinite().sum())
+def passes_of(offered):
+    return 1 + max(map(len, offered))
+
+
+def beams_of(offered):
+    return sum(len(line) == 1 for line in offered)
 
 
 def check_passes(oracle, outputs, drafted, tolerance):
     """Every pass scores as the oracle does, which reads the text as a chain.
 
+    Each step has its chain checked, and one of its other beams in turn.
     Give how many of these drafts follow a path whose rows had to move.
     """
     texts = {
         o.request_id: [*o.prompt_token_ids, *o.outputs[0].token_ids] for o in outputs
     }
     moved = 0
-    for request, anchor, path, tokens, scores in drafted:
-        if anchor < len(text := texts[request]):
-            tokens, scores = (x[: passes_of(scores)] for x in (tokens, scores))
-            expected = oracle.draft_scores(text, anchor, tokens[:, 0].tolist())
+    for step, (request, anchor, path, offered) in enumerate(drafted):
+        if anchor >= len(text := texts[request]):
+            continue
+        own, *others = (x for x in offered if len(x) + 1 == passes_of(offered))
+        for line in own, *others[step % max(len(others), 1) :][:1]:
+            rows = (offered[line[:depth]] for depth in range(len(line) + 1))
+            tokens, scores = map(torch.stack, zip(*rows, strict=True))
+            expected = oracle.draft_scores(text, anchor, [*line, 0])
             torch.testing.assert_close(
                 scores, expected.gather(1, tokens), atol=tolerance, rtol=0
             )
-            moved += path != list(range(len(path)))
+        moved += path != list(range(len(path)))
     return moved

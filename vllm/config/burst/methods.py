@@ -202,8 +202,8 @@ class BurstDSparkConfig(BurstDFlashConfig, DSparkSpeculatorConfig):  # type: ign
         return None
 
 
-class BurstRunnersUpConfig(BurstConfig):
-    """For the drafts that a `RunnersUpSpeculator` runs."""
+class BurstBeamConfig(BurstConfig):
+    """For the drafts that a `BeamSpeculator` runs."""
 
     own_scheduler = "pass_scheduler.PassScheduler"
     bounds_context_by_default = False
@@ -211,10 +211,10 @@ class BurstRunnersUpConfig(BurstConfig):
     @property
     def num_lookahead_tokens(self) -> int:
         plan = find_plan(self.spec_config)
-        return plan.depth if plan else super().num_lookahead_tokens
+        return plan.num_pass_rows + 1 if plan else super().num_lookahead_tokens
 
 
-class BurstMTPConfig(BurstRunnersUpConfig, MTPSpeculatorConfig):  # type: ignore[misc]
+class BurstMTPConfig(BurstBeamConfig, MTPSpeculatorConfig):  # type: ignore[misc]
     label = "MTP"
     own_speculator = "mtp.BurstMTPSpeculator"
 
@@ -232,7 +232,7 @@ class BurstMultiModuleMTPConfig(BurstMTPConfig, MultiModuleMTPSpeculatorConfig):
     own_speculator = "mtp.BurstMultiModuleMTPSpeculator"
 
 
-class BurstEagleConfig(BurstRunnersUpConfig, EagleSpeculatorConfig):  # type: ignore[misc]
+class BurstEagleConfig(BurstBeamConfig, EagleSpeculatorConfig):  # type: ignore[misc]
     label = "EAGLE"
     own_speculator = "eagle.BurstEagleSpeculator"
 
@@ -245,7 +245,7 @@ class BurstEagle3Config(BurstEagleConfig, Eagle3SpeculatorConfig):  # type: igno
     label = "EAGLE-3"
 
 
-class BurstStandaloneConfig(BurstRunnersUpConfig, StandaloneARSpeculatorConfig):  # type: ignore[misc]
+class BurstStandaloneConfig(BurstBeamConfig, StandaloneARSpeculatorConfig):  # type: ignore[misc]
     label = "draft_model"
     own_speculator = "standalone.BurstStandaloneSpeculator"
 

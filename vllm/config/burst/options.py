@@ -11,6 +11,7 @@ SWITCH = "VLLM_BURST"
 # A node's ancestors are the bits of one signed 64-bit number, and the root has one.
 MAX_DRAFTS = 62
 FixedBudget = Annotated[int, Field(ge=1, le=MAX_DRAFTS, strict=True)]
+NumBeams = Literal[4, 2, 1]
 # The options under which each step verifies the draft's own chain, as stock does.
 DRAFT_CHAINS = {"context_lookup": False, "token_trees": False, "verify_budget": None}
 
@@ -27,13 +28,14 @@ def is_enabled() -> bool:
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid"))
 class Options:
-    """In a plan, the first five hold what the engine gets, not what was asked."""
+    """In a plan, the first six hold what the engine gets, not what was asked."""
 
     draft_weights: Literal["auto", "fp8", "int8", "original"] = "auto"
     draft_head: Literal["auto", "shortlist", "full"] = "auto"
     context_lookup: StrictBool = True
     token_trees: StrictBool = True
     verify_budget: FixedBudget | Literal["auto"] | None = "auto"
+    draft_beams: NumBeams = 4
     fuse_cache_writes: StrictBool = True
     draft_context: Annotated[int, Field(ge=64, strict=True)] | None = 4096
     time_steps: StrictBool = False

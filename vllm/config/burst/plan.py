@@ -47,6 +47,11 @@ class EnginePlan:
     def has_auto_budget(self) -> bool:
         return self.options.verify_budget == "auto"
 
+    @property
+    def num_pass_rows(self) -> int:
+        """Count the rows that a request may have in all passes after the first."""
+        return (self.depth - 1) * self.options.draft_beams
+
     def set_vllm_k(self, spec: "SpeculativeConfig", num_drafts: int) -> None:
         """vLLM has one K, by which it sizes the verification of a request."""
         spec.num_speculative_tokens = num_drafts
@@ -62,6 +67,9 @@ class EnginePlan:
             "token_trees": "off" if why_chains else "on",
             "verify_budget": f"auto, 0 to {budget}" if self.has_auto_budget else budget,
         }
+        beams = self.options.draft_beams
+        if not why_chains and (beams > 1 or "draft_beams" in self.causes):
+            states["draft_beams"] = str(beams)
         causes = {**self.causes, "token_trees": why_chains}
         return [State(name, value, causes.get(name)) for name, value in states.items()]
 

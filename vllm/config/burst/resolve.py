@@ -5,14 +5,14 @@ Each check returns the first cause that applies, in words that follow "since".
 
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, replace
-from typing import Any
+from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
 from vllm import envs
 from vllm.config import SpeculativeConfig, VllmConfig
-from vllm.config.burst.methods import BurstConfig, BurstRetrievalConfig
-from vllm.config.burst.options import MAX_DRAFTS, SWITCH, Options, is_enabled
+from vllm.config.burst.methods import BurstBeamConfig, BurstConfig, BurstRetrievalConfig
+from vllm.config.burst.options import MAX_DRAFTS, SWITCH, NumBeams, Options, is_enabled
 from vllm.config.burst.plan import RESULT, EnginePlan
 from vllm.model_executor.drafters.description import UnsupportedDraft
 from vllm.platforms import current_platform
@@ -189,6 +189,22 @@ def _room_for_drafts(config: VllmConfig, max_num_tokens: int) -> tuple[int, str]
     return rows[limit] - 1, f"{limit} leaves no room for more"
 
 
+def _choose_beams(
+    config: VllmConfig, asked: int, depth: int, max_drafts: int
+) -> tuple[NumBeams, str | None]:
+    """The rows of a request's passes must be fewer than a tree's."""
+    causes = {
+        "num_speculative_tokens is 1": depth == 1,
+        # Such ranks would have to agree on the rows of each pass.
+        "data parallelism is on": config.parallel_config.data_parallel_size > 1,
+    }
+    if cause := _first(causes):
+        return 1, cause
+    most = min(asked, (max_drafts - 1) // (depth - 1))
+    beams = next(count for count in get_args(NumBeams) if count <= most)
+    return beams, "verify_budget leaves no room for more" if beams < asked else None
+
+
 def _has_gpu() -> bool:
     """`vllm-burst explain` gives the portable platform a card's capability."""
     return current_platform.is_cuda() or bool(current_platform.get_device_capability())
@@ -258,6 +274,11 @@ def _make_plan(
     max_drafts = max(depth, min(wanted, room))
     causes["verify_budget"] = limit if max_drafts < wanted else obstacle
 
+    beams: NumBeams = 1
+    if has_trees and isinstance(method, BurstBeamConfig):
+        beams, causes["draft_beams"] = _choose_beams(
+            config, asked.draft_beams, depth, max_drafts
+        )
     if "draft_context" not in given and not method.bounds_context_by_default:
         asked = replace(asked, draft_context=None)
 
@@ -269,6 +290,7 @@ def _make_plan(
             context_lookup=has_lookup,
             token_trees=has_trees,
             verify_budget=budget,
+            draft_beams=beams,
         ),
         depth,
         max_drafts,

@@ -22,6 +22,7 @@ REMEDIES = {
     "pipeline parallelism": "use --tensor-parallel-size in its place",
     "microbatches": "leave out --enable-dbo and --ubatch-size",
     "sharded by batch": "pass --no-enable-batch-sharded-sampling",
+    "verify_budget leaves": 'raise "verify_budget", or lower "num_speculative_tokens"',
     "data-parallel ranks": "use --tensor-parallel-size in place of data parallelism",
     "LoRA is on": 'set a number as "verify_budget" in speculator_options',
     "scheduler is the user's": 'set a number as "verify_budget" in speculator_options',

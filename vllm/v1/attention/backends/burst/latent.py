@@ -21,7 +21,12 @@ from vllm.v1.attention.backends.burst.split_kv import (
     Tiling,
     join_splits,
 )
-from vllm.v1.attention.backends.burst.tree import LOG2_E, Trees, load_scale
+from vllm.v1.attention.backends.burst.tree import (
+    LOG2_E,
+    Trees,
+    load_first_node,
+    load_scale,
+)
 
 # A tile of wider entries would not fit in the shared memory of every card.
 MAX_LATENT_SIZE, MAX_ROPE_SIZE = 512, 64
@@ -90,20 +95,23 @@ def _latent_attention_kernel(
     index = tl.program_id(0) - tl.load(own + END * REQUESTS - 1, request > 0, 0)
     start = tl.load(latents.query_starts + request)
     count = tl.load(latents.query_starts + request + 1) - start
-    root = tl.load(latents.seq_lens + request) - count
+    first_node = load_first_node(trees)
+    root = tl.load(latents.seq_lens + request) - count - first_node
     tiles = tl.cdiv(count * HEADS, QUERIES)
     tile, span, spans = index % tiles, index // tiles, tl.load(own + SPANS * REQUESTS)
-    highest = root + tl.minimum(tl.cdiv((tile + 1) * QUERIES, HEADS), count)
+    highest = (
+        root + first_node + tl.minimum(tl.cdiv((tile + 1) * QUERIES, HEADS), count)
+    )
     steps = tl.cdiv(highest, KEYS)
     first = span * steps // spans * KEYS
     end = tl.minimum((span + 1) * steps // spans * KEYS, highest)
 
     query = tile * QUERIES + tl.arange(0, QUERIES)
-    node, head = tl.minimum(query // HEADS, count - 1), query % HEADS
+    node, head = first_node + tl.minimum(query // HEADS, count - 1), query % HEADS
     slot = tl.load(trees.slots + request).to(tl.int64)
     seen = tl.load(trees.ancestors + slot * NODES + node, slot >= 0, -1)
     dtype: tl.constexpr = out_ptr.dtype.element_ty
-    row = (start + node).to(tl.int64)
+    row = (start + node - first_node).to(tl.int64)
     channel, rope_channel = tl.arange(0, LATENT)[None, :], tl.arange(0, ROPE)[None, :]
     at = row * latent_row_stride + head * latent_head_stride
     q = tl.load(queries.latent + at[:, None] + channel).to(dtype)
@@ -207,10 +215,10 @@ def latent_attention_reference(
             continue
         length, slot = int(latents.seq_lens[request]), int(trees.slots[request])
         keys = torch.arange(length, device=out.device)
-        nodes = (keys - (length - count)).clamp(min=0)
+        nodes = (keys - (length - count - int(trees.first_node or 0))).clamp(min=0)
         visible = nodes <= nodes[-count:, None]
         if slot >= 0:
-            visible = (trees.ancestors[slot, :count, None] >> nodes & 1).bool()
+            visible = (trees.ancestors[slot, nodes[-count:], None] >> nodes & 1).bool()
         stored = latents.cache[latents.table[request, keys // page], keys % page]
         entries = widened(stored, latents.scale)
         scores = q[start:end] @ entries.T * scale

@@ -40,6 +40,8 @@ class Trees(NamedTuple):
     depths: torch.Tensor  # [slots, nodes] int32
     ancestors: torch.Tensor  # [slots, nodes] int64, a bit for each, itself included
     slots: torch.Tensor  # [requests] of this step, and -1 where the rows are a chain
+    # A scalar: the node of each request's first row, if earlier ones are in the cache.
+    first_node: torch.Tensor | None = None
 
 
 class Paged(NamedTuple):
@@ -110,6 +112,14 @@ def load_scale(ptr: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_first_node(trees: Trees) -> tl.tensor:
+    first_node = 0
+    if trees.first_node is not None:
+        first_node = tl.load(trees.first_node)
+    return first_node
+
+
+@triton.jit
 def _load_heads(
     heads: tl.tensor, exists: tl.tensor, DIM: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
@@ -143,19 +153,20 @@ def _attend_tile(
     first_part = tl.load(own + FIRST_PART * S.REQUESTS)
     start = tl.load(paged.query_starts + request)
     count = tl.load(paged.query_starts + request + 1) - start
-    root = tl.load(paged.seq_lens + request) - count
+    first_node = load_first_node(trees)
+    root = tl.load(paged.seq_lens + request) - count - first_node
     slot = tl.load(trees.slots + request).to(tl.int64)
 
     # The tiles of one span are neighbours, so that the L2 cache serves all but one.
     tiles = tl.cdiv(count * S.GROUP, TILE)
     tile, kv_head = index % tiles, index // tiles % S.KV_HEADS
     span, query = index // (tiles * S.KV_HEADS), tile * TILE + tl.arange(0, TILE)
-    node, real = tl.minimum(query // S.GROUP, count - 1), query < count * S.GROUP
-    head = kv_head * S.GROUP + query % S.GROUP
+    row, real = tl.minimum(query // S.GROUP, count - 1), query < count * S.GROUP
+    node, head = first_node + row, kv_head * S.GROUP + query % S.GROUP
     lowest = 0
     if S.WINDOW > 0:  # Earlier pages may have been given away.
         lowest = tl.maximum(root - S.WINDOW + 1, 0)
-    highest = root + tl.minimum(tl.cdiv((tile + 1) * TILE, S.GROUP), count)
+    highest = root + first_node + tl.minimum(tl.cdiv((tile + 1) * TILE, S.GROUP), count)
     steps = tl.cdiv(highest - lowest, S.KEYS)
     first = lowest + span * steps // spans * S.KEYS
     end = tl.minimum(lowest + (span + 1) * steps // spans * S.KEYS, highest)
@@ -173,7 +184,7 @@ def _attend_tile(
     start_next(S.OVERLAP)
 
     dtype: tl.constexpr = out_ptr.dtype.element_ty
-    rows = (start + node).to(tl.int64)
+    rows = (start + row).to(tl.int64)
     q = _load_heads(q_ptr + rows * strides.q + head * S.DIM, real, S.DIM, S.LANES)
     q = q.to(dtype)
     scale *= load_scale(q_ptr, paged.q_scale) * load_scale(paged.cache, paged.k_scale)
@@ -246,7 +257,7 @@ def _attend_tile(
         outs = (out_ptr + rows * strides.out + head * S.VALUE_DIM)[:, None] + channel
         tl.store(outs, total, real[:, None] & (channel < S.VALUE_DIM))
     else:
-        at = first_part + (node * (S.KV_HEADS * S.GROUP) + head) * spans + span
+        at = first_part + (row * (S.KV_HEADS * S.GROUP) + head) * spans + span
         tl.store(splits.masses + at, top + tl.log2(mass), real)
         tl.store(
             splits.parts + at[:, None] * S.VALUE_LANES + channel, total, real[:, None]
@@ -366,24 +377,23 @@ def tree_attention_reference(
         return x.transpose(0, 1).unflatten(0, (launch.shape.kv_heads, -1))
 
     page, starts = paged.cache.shape[2], paged.query_starts.tolist()
-    window = launch.shape.window
+    window, first_node = launch.shape.window, int(trees.first_node or 0)
     for request, (start, end) in enumerate(pairwise(starts)):
         count, slot = end - start, int(trees.slots[request])
         if not 0 < count <= launch.max_rows:
             continue
-        root = int(paged.seq_lens[request]) - count
-        keys = torch.arange(
-            max(root + 1 - (window or root + 1), 0), root + count, device=out.device
-        )
-        depths = keys[-count:] - root
-        visible = keys - root <= depths[:, None]
+        length = int(paged.seq_lens[request])
+        root = length - count - first_node
+        lowest = max(root + 1 - window, 0) if window else 0
+        keys = torch.arange(lowest, length, device=out.device)
+        depths = nodes = keys - root  # These are negative in the context.
+        visible = nodes <= nodes[-count:, None]
         if slot >= 0:
-            depths, seen = trees.depths[slot, :count], trees.ancestors[slot, :count]
-            visible = (seen[:, None] >> (keys - root).clamp(min=0) & 1).bool()
+            seen = trees.ancestors[slot, nodes[-count:], None]
+            visible = (seen >> nodes.clamp(min=0) & 1).bool()
+            depths = trees.depths[slot, nodes.clamp(min=0)] + nodes.clamp(max=0)
         if window:
-            visible &= (
-                depths[:, None] - torch.cat([keys[:-count] - root, depths]) < window
-            )
+            visible &= depths[-count:, None] - depths < window
         entries = paged.cache[paged.table[request, keys // page], :, keys % page]
         k, v = entries.tensor_split([query.shape[2]], 2)
         q = widened(query[start:end], paged.q_scale) * softmax.scale

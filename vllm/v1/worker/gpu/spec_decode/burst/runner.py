@@ -122,6 +122,7 @@ class BurstModelRunner(GPUModelRunner):
         if buffers := speculator.first_pass_buffers:
             inputs = inputs._replace(buffers=buffers)
         self.draft_layers = build_draft_layers(speculator.target_sized_layers, inputs)
+        speculator.tree_layers = self.draft_layers
 
     def _size_for_chains(self) -> None:
         """The warm-up and the graphs of trees would take memory from the KV cache."""

@@ -46,7 +46,8 @@ class BoundedPasses:
         dropped: torch.Tensor,
     ):
         """`dropped` gets the tokens that each request's passes leave out."""
-        self.depth, self.dropped, self.tables = plan.depth, dropped, tables
+        self.dropped, self.tables = dropped, tables
+        self.lookahead = plan.num_pass_rows + 1
         self.groups = [g for g in chain(*target_groups) if layers & {*g.layer_names}]
         self.pages = [
             (tables.input_block_tables[index], tables.block_sizes[index])
@@ -56,12 +57,12 @@ class BoundedPasses:
         # The lengths count the rejected drafts, and the passes to come.
         self.max_rows = plan.options.draft_context + plan.max_drafts
         unit = math.lcm(*(size for _, size in self.pages))
-        self.bound = Bound(self.max_rows + self.depth, unit)
+        self.bound = Bound(self.max_rows + self.lookahead, unit)
 
     def applies_to(self, batch: InputBatch) -> bool:
         """A long prefill's own rows would lie on the pages that go."""
         longest = int(batch.seq_lens_cpu_upper_bound[: batch.num_reqs].max())
-        is_long = longest + self.depth > self.bound.longest
+        is_long = longest + self.lookahead > self.bound.longest
         return is_long and batch.num_scheduled_tokens.max() <= self.max_rows
 
     @contextmanager
@@ -70,7 +71,7 @@ class BoundedPasses:
     ) -> Iterator[None]:
         lengths = batch.seq_lens[: batch.num_reqs]
         dropped = self.dropped[: batch.num_reqs]
-        ends = (lengths + self.depth).clamp_(max=max_len)
+        ends = (lengths + self.lookahead).clamp_(max=max_len)
         dropped.copy_(ends)
         drop_pages(self.pages, ends, self.bound)
         lengths.sub_(dropped.sub_(ends))

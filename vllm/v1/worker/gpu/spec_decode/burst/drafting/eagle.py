@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 
-from vllm.v1.worker.gpu.spec_decode.burst.drafting.autoregressive import (
-    FeatureSpeculator,
-)
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.features import FeatureSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
 

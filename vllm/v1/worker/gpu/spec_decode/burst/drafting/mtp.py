@@ -1,9 +1,9 @@
 """Serves MTP, the layers inside a target that draft for it."""
 
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.autoregressive import (
-    FeatureSpeculator,
     TokenByTokenSpeculator,
 )
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.features import FeatureSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import (
     MultiModuleMTPSpeculator,

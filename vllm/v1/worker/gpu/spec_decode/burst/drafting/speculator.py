@@ -1,6 +1,7 @@
 """What our speculators share: a planner, and with a draft its head and proposals."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.drafting.pass_count import PassCount
 from vllm.v1.worker.gpu.spec_decode.burst.drafting.proposals import ProposalCache
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import CHILDREN
 from vllm.v1.worker.gpu.spec_decode.burst.planning.planner import DraftPlanner, Planner
+from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeLayers
 from vllm.v1.worker.gpu.spec_decode.burst.tree.state import TokenTrees
 from vllm.v1.worker.gpu.spec_decode.burst.verify.sampler import BurstRejectionSampler
 from vllm.v1.worker.gpu.spec_decode.speculator import (
@@ -50,6 +52,8 @@ class PlanningSpeculator(BaseSpeculator):
     step: VerifiedStep | None = None
     # This is set if the budget chooses how many passes the drafter runs.
     passes: PassCount | None = None
+    # With trees, the runner sets the families that run `target_sized_layers`.
+    tree_layers: Sequence[TreeLayers] = ()
 
     @abstractmethod
     def start_planning(self, max_drafts: int, trees: TokenTrees | None) -> None:

@@ -13,9 +13,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import (
     SpeculatorCudaGraphManager,
 )
-from vllm.v1.worker.gpu.spec_decode.burst.drafting.autoregressive import (
-    RunnersUpSpeculator,
-)
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.beam_search import BeamSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import (
     StandaloneARSpeculator,
 )
@@ -40,7 +38,7 @@ class FirstPassGraphs(SpeculatorCudaGraphManager):
         return super().dispatch(*step, longest or max_query_len, num_ubatches)
 
 
-class BurstStandaloneSpeculator(RunnersUpSpeculator, StandaloneARSpeculator):
+class BurstStandaloneSpeculator(BeamSpeculator, StandaloneARSpeculator):
     prefill_cudagraph_manager: FirstPassGraphs | None
 
     @property
@@ -68,6 +66,7 @@ class BurstStandaloneSpeculator(RunnersUpSpeculator, StandaloneARSpeculator):
         if self.planner.trees:
             last = self.last_token_indices[:num_reqs]
             self.first_output[:num_reqs] = hidden_states[last]
+            self.roots[:num_reqs] = positions[last]
         else:
             super()._sample_prefill_drafts(hidden_states, positions, num_reqs)
 
@@ -84,14 +83,21 @@ class BurstStandaloneSpeculator(RunnersUpSpeculator, StandaloneARSpeculator):
         step = num_reqs, num_tokens, metadata, slots, across_dp, mode
         self._decode(*step, self.plan.depth)
 
+    def _run_beams(self, num_rows: int, *inputs: Any) -> tuple[torch.Tensor, None]:
+        ids, positions = self.input_buffers.input_ids, self.input_buffers.positions
+        return self._run_model(ids[:num_rows], positions[:num_rows], *inputs), None
+
     def plan_drafts(self, drafts: torch.Tensor, wanted: bool = True) -> torch.Tensor:
         if wanted and self.plan.depth == 1:  # No later pass has run.
             self._draw_first(len(drafts))
         return super().plan_drafts(drafts, wanted)
 
     def _draw_first(self, num_reqs: int) -> None:
-        if runners_up := self.planner.runners_up:
+        if self.beam_pass:
+            output = self.first_output[:num_reqs]
+            self._draw_beams(num_reqs, output, None, self.depths[0])
+        elif beams := self.planner.beams:
             scores = self.compute_draft_logits(self.first_output[:num_reqs], 0)
-            self.draft_tokens[:num_reqs, 0] = runners_up.extend(
+            self.draft_tokens[:num_reqs, 0] = beams.extend(
                 scores, self.idx_mapping[:num_reqs], self.current_draft_step
             )

@@ -7,6 +7,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.spec_decode.burst.guides import TreeGrammarOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.burst.planning.beams import BeamSource, TargetNoise
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow import grow_trees
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
     PlanStats,
@@ -14,10 +15,6 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
 )
 from vllm.v1.worker.gpu.spec_decode.burst.planning.guides import MAX_VOCAB, Guides
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup.inputs import Texts
-from vllm.v1.worker.gpu.spec_decode.burst.planning.runners_up import (
-    RunnersUpSource,
-    TargetNoise,
-)
 from vllm.v1.worker.gpu.spec_decode.burst.planning.sources import (
     BigramSource,
     ContextLookup,
@@ -83,7 +80,7 @@ class DraftPlanner(Planner):
             masks = self.stats.lookup_masks
             self.continuation = ContextLookup(self.tokens, states.vocab_size, masks)
         self.bigram = BigramSource(self.continuation.result.tokens)
-        self.runners_up: RunnersUpSource | None = None
+        self.beams: BeamSource | None = None
         self.guides: Guides | None = None
         if trees and states.vocab_size <= MAX_VOCAB:
             self.guides = Guides(
@@ -92,10 +89,10 @@ class DraftPlanner(Planner):
         # With neither lookup nor spare drafts nor trees, the draft's chain stands.
         self.is_needed = bool(has_lookup or trees or max_drafts > depth)
 
-    def use_runners_up(self, depth: int) -> None:
+    def use_beams(self, depth: int, max_beams: int) -> None:
         """Take the candidates of a drafter that makes one token a pass."""
         noise = TargetNoise(self.states.total_len.gpu, self.temperature, self.seeds)
-        self.runners_up = RunnersUpSource(depth, noise, self.continuation.result.tokens)
+        self.beams = BeamSource(depth, max_beams, noise)
 
     def add_request(self, slot: int) -> None:
         for source in self.drafter, self.bigram, self.continuation:
@@ -138,7 +135,7 @@ class DraftPlanner(Planner):
             histogram, masks = trees.stats.prob_histogram, trees.stats.lookup_masks
             drafter = self.bigram if self.bigram.block else self.drafter
             grow_trees(
-                (self.runners_up or drafter).propose(texts, drafts, longest),
+                (self.beams or drafter).propose(texts, drafts, longest),
                 *continuation,
                 self.requests(slots, trees),
                 trees.trees,

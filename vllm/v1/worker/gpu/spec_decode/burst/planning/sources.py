@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.children import (
 )
 from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
     CHILDREN,
+    Beams,
     Candidates,
 )
 from vllm.v1.worker.gpu.spec_decode.burst.planning.lookup import kernels, reference
@@ -26,7 +27,9 @@ class CandidateSource(ABC):
         """Forget what was kept for the request that had this slot before."""
 
     @abstractmethod
-    def propose(self, texts: Texts, drafts: torch.Tensor, longest: int) -> Candidates:
+    def propose(
+        self, texts: Texts, drafts: torch.Tensor, longest: int
+    ) -> Candidates | Beams:
         """Offer tokens to follow each text, with work that a CUDA graph can record.
 
         `drafts` is the drafter's own chain, and no text is longer than `longest`.

@@ -37,6 +37,22 @@ class Candidates(NamedTuple):
     scores: torch.Tensor
 
 
+class Beams(NamedTuple):
+    """What a drafter that makes one token a pass offers, in place of `Candidates`.
+
+    A pass has alternatives for each beam that it read, and the first pass reads only
+    the root. A node that is no beam has no alternatives.
+    """
+
+    tokens: torch.Tensor  # [requests, depth, beams, fewer than CHILDREN]
+    scores: torch.Tensor
+    # These three are [requests, depth, beams], of what each pass chose for the next.
+    parents: torch.Tensor  # among the beams that the pass read, and -1 for no beam
+    chosen: torch.Tensor  # the token
+    probs: torch.Tensor  # of the whole path
+    num_passes: torch.Tensor  # [requests] that ran in this step
+
+
 class Requests(NamedTuple):
     slots: torch.Tensor  # [requests]
     # The rest are [slots].

@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
     NOISE_WEIGHT,
     NUM_BINS,
     SHARPNESS,
+    Beams,
     Candidates,
     PlanStats,
     Requests,
@@ -30,6 +31,9 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.penalties import (
     has_penalty,
     penalize,
 )
+
+# The beams that a step's passes read are no more than a tree's nodes.
+MAX_LINKS = tl.constexpr(64)
 
 
 @triton.jit
@@ -84,12 +88,29 @@ def store_shape(
 
 
 @triton.jit
+def _load_links(
+    beams: Beams, request: tl.tensor, LENGTH: tl.constexpr, BEAMS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Give the parent's row of alternatives and the token, for each beam that was read.
+
+    The beam's own row is its index plus BEAMS. No node's row is -2.
+    """
+    link = tl.arange(0, MAX_LINKS)
+    was_read = link // BEAMS + 1 < tl.load(beams.num_passes + request)
+    parents = tl.load(beams.parents + request * LENGTH * BEAMS + link, was_read, -1)
+    tokens = tl.load(beams.chosen + request * LENGTH * BEAMS + link, was_read, 0)
+    return tl.where(parents >= 0, link // BEAMS * BEAMS + parents, -2), tokens
+
+
+@triton.jit
 def _children(
-    candidates: Candidates,
+    candidates: Candidates,  # or Beams
     found_ptr: tl.tensor,
     request: tl.tensor,
     depth: tl.tensor,
-    place: tl.tensor,  # of the node among its parent's children, and 0 for the root
+    # This is the node's place among its parent's children, or with beams its row of
+    # alternatives and -1 for none. The root has 0.
+    place: tl.tensor,
     match: tl.tensor,  # 0 off the lookup's path
     temperature: tl.tensor,
     seed: tl.tensor,
@@ -103,6 +124,7 @@ def _children(
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
     BY_PARENT: tl.constexpr,
+    BEAMS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Give a node's children: tokens, and probabilities given it, or -1 for none.
 
@@ -111,6 +133,8 @@ def _children(
     """
     child = tl.arange(0, CHILDREN)
     exists, at = (child < COUNT) & (depth < LENGTH), (request * LENGTH + depth) * COUNT
+    if BEAMS > 0:
+        exists, at = exists & (place >= 0), (request * LENGTH * BEAMS + place) * COUNT
     tokens = tl.load(candidates.tokens + at + child, exists, 0)
     if BY_PARENT:
         at = at * CHILDREN + place * COUNT
@@ -159,6 +183,7 @@ def _grow_tree(
     NODES: tl.constexpr,
     LANES: tl.constexpr,
     BY_PARENT: tl.constexpr,
+    BEAMS: tl.constexpr,
 ) -> None:
     node, child = tl.arange(0, LANES), tl.arange(0, CHILDREN)
     is_draft = (node > 0) & (node < NODES)
@@ -189,6 +214,9 @@ def _grow_tree(
     if guides is not None:
         num_sampled = tl.load(stats.num_sampled + request)
         state, token = enter_guide(guides, slot, position, num_sampled)
+    rows = tl.zeros([LANES], tl.int32)
+    if BEAMS > 0:
+        link_parents, link_tokens = _load_links(candidates, request, LENGTH, BEAMS)
     for newest in range(NODES - 1):
         tokens, probs, differs_from_draft, trust = _children(
             candidates,
@@ -209,6 +237,7 @@ def _grow_tree(
             COUNT,
             NODES,
             BY_PARENT,
+            BEAMS,
         )
         if guides is not None:  # noqa: SIM102  (decided at compile time)
             if state > 0:
@@ -241,6 +270,11 @@ def _grow_tree(
         if guides is not None:
             state, token = unpack_child(token)
         tl.store(out_ptr + request * (NODES - 1) + newest, token)
+        if BEAMS > 0:
+            above = tl.sum(tl.where(node == parent, rows, 0))
+            is_beam = (link_parents == above) & (link_tokens == token)
+            place = tl.max(tl.where(is_beam, tl.arange(0, MAX_LINKS) + BEAMS, -1))
+            rows = tl.where(is_next, place, rows)
         node_tokens = tl.where(is_next, token, node_tokens)
         on_path = is_next | ((line >> node.to(tl.int64) & 1) != 0)
         path_tokens = tl.where(on_path, node_tokens, -1)
@@ -251,7 +285,7 @@ def _grow_tree(
 
 @triton.jit
 def _grow_trees_kernel(
-    candidates: Candidates,
+    candidates: Candidates,  # or Beams
     found_ptr: tl.tensor,  # [requests, NODES - 1] the lookup's tokens
     matches_ptr: tl.tensor,  # [requests] the length of its match, 0 for none
     requests: Requests,
@@ -266,6 +300,7 @@ def _grow_trees_kernel(
     NODES: tl.constexpr,
     LANES: tl.constexpr,
     BY_PARENT: tl.constexpr,
+    BEAMS: tl.constexpr,  # 0 for `Candidates`
 ) -> None:
     request = tl.program_id(0).to(tl.int64)
     slot = tl.load(requests.slots + request).to(tl.int64)
@@ -305,6 +340,7 @@ def _grow_trees_kernel(
             NODES,
             LANES,
             BY_PARENT,
+            BEAMS,
         )
     else:
         _grow_tree(
@@ -325,11 +361,12 @@ def _grow_trees_kernel(
             NODES,
             LANES,
             BY_PARENT,
+            BEAMS,
         )
 
 
 def grow_trees_triton(
-    candidates: Candidates,
+    candidates: Candidates | Beams,
     found: torch.Tensor,
     matches: torch.Tensor,
     requests: Requests,
@@ -339,7 +376,8 @@ def grow_trees_triton(
     penalties: Penalties | None = None,
     guides: Guides | None = None,
 ) -> None:
-    nodes = trees.depths.shape[1]
+    nodes, shape = trees.depths.shape[1], candidates.tokens.shape
+    num_beams = shape[2] if isinstance(candidates, Beams) else 0
     _grow_trees_kernel[(len(out),)](
         candidates,
         found,
@@ -351,9 +389,11 @@ def grow_trees_triton(
         penalties,
         guides.tensors if guides else None,
         penalties.output_counts.shape[1] if penalties else 0,
-        *candidates.tokens.shape[1:],
+        shape[1],
+        shape[-1],
         nodes,
         triton.next_power_of_2(nodes),
-        candidates.scores.ndim == 4,
+        candidates.scores.ndim > len(shape),
+        num_beams,
         num_warps=1,
     )

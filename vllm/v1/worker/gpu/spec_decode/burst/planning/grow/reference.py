@@ -1,5 +1,7 @@
 """Grows the trees in PyTorch, which is also the path without a GPU."""
 
+from typing import Any
+
 import torch
 
 from vllm.v1.attention.backends.burst.tree import Trees
@@ -10,6 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.burst.planning.grow.inputs import (
     EVEN_MATCH,
     NOISE_WEIGHT,
     SHARPNESS,
+    Beams,
     Candidates,
     PlanStats,
     Requests,
@@ -25,8 +28,9 @@ from vllm.v1.worker.gpu.spec_decode.burst.verify.processors.penalties import (
 
 
 def _noise(tokens: torch.Tensor, requests: Requests, slot: int) -> torch.Tensor:
-    """Give what sampling adds to the logit of each of [depth, alternatives]."""
-    depths = torch.arange(len(tokens), device=tokens.device)[:, None]
+    """Give what sampling adds to the logit of each of [depth, ...]."""
+    depths = torch.arange(len(tokens), device=tokens.device)
+    depths = depths.view(-1, *[1] * (tokens.ndim - 1))
     u = uniform(
         requests.seeds[slot], requests.lengths[slot] - 1 + depths, tokens, False
     )
@@ -39,6 +43,17 @@ def _chances(x: torch.Tensor, noise: torch.Tensor) -> list[float]:
     return ((SHARPNESS.value * (x - x.max())).softmax(0) * (x > -1e30)).tolist()
 
 
+def beam_paths(beams: Beams, request: int) -> dict[tuple[int, ...], int]:
+    """Give the path of each beam that a pass read, with its place in that pass."""
+    places: dict[tuple[int, ...], int] = {(): 0}
+    level = list(places)
+    for depth in range(int(beams.num_passes[request]) - 1):
+        parents, chosen = (x[request, depth].tolist() for x in beams[2:4])
+        level = [(*level[p], t) for p, t in zip(parents, chosen, strict=True) if p >= 0]
+        places |= {path: place for place, path in enumerate(level)}
+    return places
+
+
 def count_nodes_reference(stats: PlanStats, slot: int, probs: list[float]) -> None:
     bins = -messages.BINS_PER_OCTAVE * torch.tensor(probs).clamp(min=1e-30).log2()
     bins = bins.long().clamp(0, messages.NUM_BINS - 1)
@@ -47,7 +62,7 @@ def count_nodes_reference(stats: PlanStats, slot: int, probs: list[float]) -> No
 
 
 def grow_trees_reference(
-    candidates: Candidates,
+    candidates: Candidates | Beams,
     found: torch.Tensor,
     matches: torch.Tensor,
     requests: Requests,
@@ -70,10 +85,10 @@ def grow_trees_reference(
             trees.ancestors[slot] = (2 << chain) - 1
             continue
         ids, scores = candidates.tokens[request], candidates.scores[request].float()
-        tokens, match = ids.tolist(), int(matches[request])
-        noise = _noise(ids, requests, slot)
+        match, noise = int(matches[request]), _noise(ids, requests, slot)
+        beams = isinstance(candidates, Beams) and beam_paths(candidates, request)
         is_penalized = penalties and penalties.settings[slot].tolist() != [1, 0, 0]
-        paths: list[list[int]] = [[]]
+        paths: list[tuple[int, ...]] = [()]
         frontier: list[tuple[int, Child]] = []  # Each is beside its parent.
         prob, following, depths, ancestors = 1.0, match > 0, [0], [1]
         likelihoods, differing, lookup_mask, place = [], [], 0, 0
@@ -82,15 +97,18 @@ def grow_trees_reference(
             position = int(requests.lengths[slot]) - 1
             state, token = guides.enter(slot, position, int(stats.num_sampled[request]))
         for newest in range(out.shape[1]):
-            depth, trust, children = depths[-1], 0.0, {}
-            if depth < len(tokens):
+            depth, trust = depths[-1], 0.0
+            children: dict[Any, float] = {}
+            tokens: list[int] = []
+            if paths[-1] in beams if beams else depth < len(ids):
+                at = (depth, beams[paths[-1]]) if beams else (depth,)
                 # The lookup's token has the last row. The root has the first.
-                x = scores[depth, place] if scores.ndim == 3 else scores[depth]
+                x = scores[depth, place] if scores.ndim > ids.ndim else scores[at]
+                tokens = ids[at].tolist()
                 if penalties and is_penalized:
-                    drafted = x.new_tensor([paths[-1].count(t) for t in tokens[depth]])
-                    x = penalties.apply(requests.slots[request], x, ids[depth], drafted)
-                chances = _chances(x, noise[depth])
-                children = dict(zip(tokens[depth], chances, strict=True))
+                    drafted = x.new_tensor([paths[-1].count(t) for t in tokens])
+                    x = penalties.apply(requests.slots[request], x, ids[at], drafted)
+                children = dict(zip(tokens, _chances(x, noise[at]), strict=True))
             looked_up = int(found[request, depth]) if following else None
             first = max(children.values(), default=0.0) or 1.0
             differing.append(children.get(looked_up, 0.0) < first)
@@ -99,7 +117,7 @@ def grow_trees_reference(
                 children = {t: p * (1 - trust) for t, p in children.items()}
                 children[looked_up] = children.pop(looked_up, 0.0) + trust
             offered = [
-                Child(p, t, last if t == looked_up else tokens[depth].index(t))
+                Child(p, t, last if t == looked_up else tokens.index(t))
                 for t, p in children.items()
             ]
             if guides and state:
@@ -112,7 +130,7 @@ def grow_trees_reference(
             out[request, newest], trees.parents[slot, newest + 1] = token, parent
             depths.append(depths[parent] + 1)
             ancestors.append(ancestors[parent] | 2 << newest)
-            paths.append([*paths[parent], token])
+            paths.append((*paths[parent], token))
             likelihoods.append(prob)
             lookup_mask |= (following and differing[parent]) << (newest + 1)
         count_nodes_reference(stats, slot, likelihoods)

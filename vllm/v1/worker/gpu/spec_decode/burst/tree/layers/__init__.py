@@ -32,6 +32,10 @@ class TreeLayers(ABC):
     def __init__(self, layers: Mapping[str, Any], inputs: TreeInputs):
         self.layers, self.trees, self.buffers = layers, inputs.trees, inputs.buffers
 
+    def use_trees(self, trees: Trees) -> None:
+        """Have the passes that are launched or captured from now on read these."""
+        self.trees = trees
+
     @classmethod
     @abstractmethod
     def why_not(cls, layer: AttentionLayerBase, device: torch.device) -> str | None:

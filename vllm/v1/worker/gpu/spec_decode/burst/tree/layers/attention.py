@@ -11,6 +11,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.burst.split_kv import Geometry
+from vllm.v1.attention.backends.burst.tree import Trees
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers import TreeInputs
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.launcher import (
@@ -84,6 +85,9 @@ class TreeAttention(PagedLayers):
         }
         found = next((name for name, has in features.items() if has), None)
         return found and f"the target's attention has {found}"
+
+    def use_trees(self, trees: Trees) -> None:
+        self.trees = self.launcher.trees = trees
 
     def prepare(self, batch: InputBatch | None) -> None:
         self.step.max_rows = MAX_PREFILL_ROWS
