@@ -5,10 +5,13 @@ Set FLAG_DRAWS to a range such as 0-100 to draw more engines than the usual few.
 
 import os
 import random
+from functools import partial
 
 import pytest
 
-from tests.support.engines import DEFAULTS, STOCK, dflash, engine
+from tests.support.eagle import Eagle3
+from tests.support.engines import DEFAULTS, OURS, STOCK, STOCK_EAGLE3, dflash, engine
+from tests.support.feature_drafts import Standalone
 from tests.support.requests import MIX, SMALL, plain_replies, serve
 
 pytestmark = pytest.mark.cpu_only  # On a GPU, near-ties flip with the batch's shape.
@@ -45,11 +48,26 @@ OPTIONS = dict(
 )
 
 
-def draw(seed, draft):
+@pytest.fixture(scope="module")
+def drafters(predictable_pair, tmp_path_factory):
+    """Each has its speculative config, and the classes of ours and of stock's."""
+    target, draft = predictable_pair
+    eagle, model = (
+        kind(target, tmp_path_factory.mktemp("draft")) for kind in (Eagle3, Standalone)
+    )
+    stock_model = ["StandaloneARSpeculator", STOCK[1], model.live[2]]
+    return [
+        (partial(dflash, draft), OURS, STOCK),
+        (eagle.spec, eagle.live, STOCK_EAGLE3),
+        (model.spec, model.live, stock_model),
+    ]
+
+
+def draw(seed, make_spec):
     source = random.Random(seed)
     flags = {name: source.choice(values) for name, values in FLAGS.items()}
     options = DEFAULTS | {name: source.choice(v) for name, v in OPTIONS.items()}
-    spec = dflash(draft, source.choice([1, 3, 7, 7]), **source.choice(SPECS))
+    spec = make_spec(source.choice([1, 3, 7, 7]), **source.choice(SPECS))
     # Our own options are refused where they cannot work, which a user would mend.
     has_schedule = "num_speculative_tokens_per_batch_size" in spec
     if options["verify_budget"] == "auto" and (has_schedule or flags["scheduler_cls"]):
@@ -62,24 +80,25 @@ def draw(seed, draft):
     return flags, spec | {"speculator_options": options}, arrivals
 
 
-def check(pair, flags, spec, arrivals):
+def check(pair, flags, spec, arrivals, live=OURS):
     expected = [
         plain_replies(pair[0])[index][: flags["max_model_len"] - MIX[index][0]]
         for _, index in arrivals
     ]
-    with engine(pair[0], spec, **SMALL | flags) as llm:
+    with engine(pair[0], spec, live, **SMALL | flags) as llm:
         assert serve(llm, arrivals) == expected
 
 
 @pytest.mark.parametrize("seed", DRAWS)
-def test_drawn_flags_and_requests(predictable_pair, seed):
-    flags, spec, arrivals = draw(seed, predictable_pair[1])
+def test_drawn_flags_and_requests(predictable_pair, drafters, seed):
+    make_spec, live, stock = drafters[seed % len(drafters)]
+    flags, spec, arrivals = draw(seed, make_spec)
     print(flags, spec, arrivals)
     try:
-        check(predictable_pair, flags, spec, arrivals)
+        check(predictable_pair, flags, spec, arrivals, live)
     except Exception as ours:
         try:
-            with engine(predictable_pair[0], spec, STOCK, "0", **SMALL | flags) as llm:
+            with engine(predictable_pair[0], spec, stock, "0", **SMALL | flags) as llm:
                 serve(llm, arrivals)
         except Exception as stocks:
             if type(stocks) is type(ours):
