@@ -93,7 +93,8 @@ def predictable(family):
 
 def check_room(tables, batch, speculator):
     """A beam beyond its request's pages would overwrite another request's cache."""
-    ends = speculator.roots[: batch.num_reqs].cpu() + speculator.plan.num_pass_rows
+    roots = speculator.roots[: batch.num_reqs].cpu()
+    ends = roots + (speculator.plan.depth - 1) * speculator.num_beams
     for group in chain(*speculator.attn_groups):
         index = group.kv_cache_group_id
         pages = tables.num_blocks.np[index, batch.idx_mapping_np]

@@ -211,7 +211,7 @@ class BurstBeamConfig(BurstConfig):
     @property
     def num_lookahead_tokens(self) -> int:
         plan = find_plan(self.spec_config)
-        return plan.num_pass_rows + 1 if plan else super().num_lookahead_tokens
+        return plan.num_lookahead_tokens if plan else super().num_lookahead_tokens
 
 
 class BurstMTPConfig(BurstBeamConfig, MTPSpeculatorConfig):  # type: ignore[misc]

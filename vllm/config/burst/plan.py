@@ -48,9 +48,9 @@ class EnginePlan:
         return self.options.verify_budget == "auto"
 
     @property
-    def num_pass_rows(self) -> int:
-        """Count the rows that a request may have in all passes after the first."""
-        return (self.depth - 1) * self.options.draft_beams
+    def num_lookahead_tokens(self) -> int:
+        """Count what a request's draft passes cache: its newest token and each beam."""
+        return 1 + (self.depth - 1) * self.options.draft_beams
 
     def set_vllm_k(self, spec: "SpeculativeConfig", num_drafts: int) -> None:
         """vLLM has one K, by which it sizes the verification of a request."""

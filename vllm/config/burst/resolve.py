@@ -192,7 +192,7 @@ def _room_for_drafts(config: VllmConfig, max_num_tokens: int) -> tuple[int, str]
 def _choose_beams(
     config: VllmConfig, asked: int, depth: int, max_drafts: int
 ) -> tuple[NumBeams, str | None]:
-    """The rows of a request's passes must be fewer than a tree's."""
+    """Give the most beams whose rows, over all passes, are fewer than `max_drafts`."""
     causes = {
         "num_speculative_tokens is 1": depth == 1,
         # Such ranks would have to agree on the rows of each pass.

@@ -39,7 +39,7 @@ IGNORED = (
 # And these make it draft other tokens than the reference, by design.
 DRAFT_ALONE = DRAFT_CHAINS | {"draft_context": None}
 # These say which draft it is and how it loads. The other keys are the user's choices.
-OF_THE_DRAFT = (
+DRAFT_KEYS = (
     *("method", "model", "num_speculative_tokens", "revision", "code_revision"),
     *("quantization", "draft_load_config", "draft_tensor_parallel_size"),
 )
@@ -61,7 +61,7 @@ def examine(
     engines.with_speculation(arguments, None).create_engine_config()
     try:
         spec = speculation(arguments, draft)
-        own = {key: value for key, value in spec.items() if key in OF_THE_DRAFT}
+        own = {key: value for key, value in spec.items() if key in DRAFT_KEYS}
         engines.with_speculation(arguments, own).create_engine_config()
     except ValueError as error:
         return refusal(error)

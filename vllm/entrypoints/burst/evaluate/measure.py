@@ -47,7 +47,7 @@ class Backend(Protocol):
     def environment(self) -> Json: ...
 
     def checker(self) -> AbstractContextManager[Callable[[ChatRequest], object]]:
-        """Its function refuses a request that cannot be served, with no engine."""
+        """Give a function that refuses an unservable request, and needs no engine."""
 
     def ready(self) -> AbstractContextManager[Any]:
         """The methods below work inside it."""
@@ -59,7 +59,7 @@ class Backend(Protocol):
 
 
 def keep_servable(backend: Backend, results: Results, bad_rows: BadRows) -> None:
-    """A log also has the requests that its server refused."""
+    """Treat unservable requests as bad rows, since a server's log has those too."""
     task, settle = results.task, results.sampling.apply
     with backend.checker() as check:
         prompts = [*bad_rows.without(task.prompts, lambda each: check(settle(each)))]

@@ -30,7 +30,7 @@ class ReplyLog:
     """Memory holds only where each line starts, and which requests are answered."""
 
     def __init__(self, file: Path, max_length: int = sys.maxsize):
-        """An earlier attempt's context may have allowed more than `max_length`."""
+        """A reply is left out if it and its prompt have over `max_length` tokens."""
         self.file, self.max_length = file, max_length
         self.answered: set[int] = set()
         self.seconds = 0.0  # The time that writing the replies has taken.

@@ -1,7 +1,6 @@
-"""Has the later passes of a small batch follow several beams, so that trees branch.
+"""Runs a beam search in the later passes of a small batch, so that trees branch.
 
-Such a pass has a row for each beam, which our attention masks as a node of a tree. A
-pass of so few rows takes about as long as one with a row for each request.
+Such a pass has a row for each beam, which our attention masks as a node of a tree.
 """
 
 from abc import abstractmethod
@@ -90,12 +89,13 @@ class BeamSpeculator(ChainSpeculator):
         manager, chains = self.beam_cudagraph_manager, self.decode_cudagraph_manager
         if not (manager and chains and self.step):
             return None
-        has_room = self.step.longest + self.plan.num_pass_rows <= self.max_model_len
-        if num_reqs > len(self.beam_trees.slots) or not has_room:
+        if num_reqs > len(self.beam_trees.slots):
+            return None
+        if self.step.longest - 1 + self.plan.num_lookahead_tokens > self.max_model_len:
             return None
         beams = self.num_beams
         graph = manager.dispatch(num_reqs, num_reqs * beams, beams, num_active_loras=0)
-        # The user's limit on graphs may leave one only for the chain's fewer rows.
+        # Under a low capture size, the chain may have a graph and the beams none.
         is_slower = chains.graphs and graph.cg_mode != CUDAGraphMode.FULL
         return None if is_slower else graph
 
@@ -118,7 +118,7 @@ class BeamSpeculator(ChainSpeculator):
                 num_reqs,
                 self.num_beams,
                 batch.seq_lens_cpu_upper_bound,
-                step=self.plan.num_pass_rows + 1,
+                step=self.plan.num_lookahead_tokens,
             )
         slots = self.block_tables.slot_mappings[:, :num_rows]
         by_layer = build_slot_mappings_by_layer(slots, self.kv_cache_config)

@@ -47,7 +47,7 @@ class BoundedPasses:
     ):
         """`dropped` gets the tokens that each request's passes leave out."""
         self.dropped, self.tables = dropped, tables
-        self.lookahead = plan.num_pass_rows + 1
+        self.lookahead = plan.num_lookahead_tokens
         self.groups = [g for g in chain(*target_groups) if layers & {*g.layer_names}]
         self.pages = [
             (tables.input_block_tables[index], tables.block_sizes[index])
