@@ -70,6 +70,8 @@ def train(target, tmp_path, monkeypatch, capfd):
         flags += ["--enforce-eager", "--verbose", "--held-out=2", "--max-tokens=24"]
         command = "vllm-burst", "train", target, f"--out={tmp_path / 'out'}", *flags
         monkeypatch.setattr(sys, "argv", [*command, *map(str, words)])
+        # As in a process of its own, `sys.stdout` follows file descriptor 1.
+        monkeypatch.setattr(sys, "stdout", sys.__stdout__)
         stdout = os.dup(1)  # The command points it at standard error.
         with pytest.raises(SystemExit) as stop:
             main()
