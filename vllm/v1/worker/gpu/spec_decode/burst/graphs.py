@@ -4,6 +4,7 @@ This is the one file that uses the private tables of vLLM's `CudaGraphManager`.
 """
 
 from dataclasses import replace
+from itertools import chain
 
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.burst.plan import get_plan
@@ -17,6 +18,7 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import MAX_PREFILL_ROWS
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.latent import MAX_LATENT_ROWS
 from vllm.v1.worker.gpu.states import RequestState
+from vllm.v1.worker.utils import AttentionGroup
 
 FULL = CUDAGraphMode.FULL
 # These counts are coarser than vLLM's, since a graph costs start-up time and memory.
@@ -26,6 +28,13 @@ LARGE_GRAPH_STEP = 512
 # Over a longer context, vLLM's prefill attention gains more than a graph saves. It is
 # an estimate, from the time that our kernel takes for each key.
 MAX_PREFILL_CONTEXT = 2048
+# These backends launch the same kernels for any batch. Others that claim graphs for
+# any batch, such as DeepSeek-V4's, split it into decodes and prefills on the host.
+ANY_BATCH_BUILDERS = (
+    *("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder"),
+    *("TritonAttentionDiffKVMetadataBuilder", "BlocksBuilder"),
+    "PortableAttentionBuilder",
+)
 
 
 def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
@@ -129,6 +138,14 @@ def _thin_out_piecewise(manager: CudaGraphManager) -> None:
     if kept:
         manager._capture_descs[CUDAGraphMode.PIECEWISE] = kept
     _replace_candidates(manager, replacements)
+
+
+def takes_any_batch(attn_groups: list[list[AttentionGroup]]) -> bool:
+    """Say whether a graph of one mix of decodes and prefills is right for another."""
+    builders = (
+        each for group in chain(*attn_groups) for each in group.metadata_builders
+    )
+    return all(type(each).__name__ in ANY_BATCH_BUILDERS for each in builders)
 
 
 def join_piecewise(manager: CudaGraphManager, max_num_reqs: int) -> None:

@@ -178,6 +178,8 @@ class BurstModelRunner(GPUModelRunner):
                 graphs.add_step_sizes(manager, self.step_sizes, num_reqs)
 
     def _captures_prefills(self) -> bool:
+        if not graphs.takes_any_batch(self.attn_groups):
+            return False
         support = get_attn_cg_support(self.attn_groups, self.vllm_config)
         support = support.narrow(*self.model_state.get_additional_cg_support())
         return support.min_cg_support == AttentionCGSupport.ALWAYS
