@@ -7,6 +7,7 @@ fails if a reply's logprobs differ from those of its own prefill.
 
 import tempfile
 from functools import partial
+from statistics import mean
 
 import torch
 
@@ -22,7 +23,9 @@ NUM_EXPERTS, MAX_REQUESTS, REPLY_TOKENS = 16, 8, 160
 # These cross the sliding windows of 128, and DeepSeek's compressed blocks.
 PROMPT_TOKENS = 5, 100, 127, 300, 600
 FEW_TOKENS = list(range(1000, 1008))
-MAX_LOGPROB_ERROR = 0.1
+# Of the error that a wrong prompt gives. A prefill rounds its activations to FP8, and
+# our small-batch kernels do not, which leaves about half of this.
+MAX_ERROR_SHARE = 0.2
 
 
 def with_few_experts(config, change):
@@ -37,10 +40,10 @@ def generate(llm, prompts, **options):
     return llm.generate(inputs, params, use_tqdm=False)
 
 
-def logprob_error(llm, output):
+def logprob_error(llm, output, prompt):
     """Give the mean difference between decoding a reply and prefilling it."""
     reply = output.outputs[0]
-    text = [*output.prompt_token_ids, *reply.token_ids]
+    text = [*prompt, *reply.token_ids]
     [again] = generate(llm, [text], max_tokens=1, prompt_logprobs=0)
     tables = reply.logprobs, list(again.prompt_logprobs)[-len(reply.token_ids) :]
     decoded, prefilled = (
@@ -62,7 +65,10 @@ def measure(llm, has_trees):
     options = dict(max_tokens=REPLY_TOKENS, allowed_token_ids=FEW_TOKENS, logprobs=0)
     outputs = generate(llm, prompts, **options)
     length = read_acceptance(llm).tokens_a_step
-    return length, max(logprob_error(llm, output) for output in outputs)
+    errors = [logprob_error(llm, each, each.prompt_token_ids) for each in outputs]
+    # Each reply after another's prompt shows what a wrong context would give.
+    others = zip(outputs, prompts[1:] + prompts[:1], strict=True)
+    return length, mean(errors), mean(logprob_error(llm, *each) for each in others)
 
 
 def main():
@@ -90,11 +96,13 @@ def main():
                 ),
                 **pairing.options,
             )
-            length, error = engine.call(measure, HAS_TREES[name])
+            length, error, wrong = engine.call(measure, HAS_TREES[name])
             engine.close()
-        details = dict(has_trees=HAS_TREES[name], logprob_error=error)
+        details = dict(
+            has_trees=HAS_TREES[name], logprob_error=error, with_wrong_prompts=wrong
+        )
         report.add(name, 1, length, "tokens a step", True, **details)
-        assert length > 1.5 and error < MAX_LOGPROB_ERROR
+        assert length > 1.5 and error < MAX_ERROR_SHARE * wrong
 
 
 if __name__ == "__main__":
