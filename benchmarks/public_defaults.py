@@ -19,6 +19,8 @@ from vllm import SamplingParams
 from vllm.entrypoints.burst.counters import read_acceptance
 
 HAS_TREES = {"mimo": True, "deepseek-v4": False}
+# DeepSeek-V4 compiles a kernel for half a minute for every 64 tokens in a step.
+STEP_TOKENS = {"mimo": 512, "deepseek-v4": 128}
 NUM_EXPERTS, MAX_REQUESTS, REPLY_TOKENS = 16, 8, 160
 # These cross the sliding windows of 128, and DeepSeek's compressed blocks.
 PROMPT_TOKENS = 5, 100, 127, 300, 600
@@ -89,7 +91,7 @@ def main():
                 disable_log_stats=False,
                 max_model_len=1024,
                 max_num_seqs=MAX_REQUESTS,
-                max_num_batched_tokens=512,
+                max_num_batched_tokens=STEP_TOKENS[name],
                 kv_cache_memory_bytes=1 << 30,
                 kernel_config=dict(
                     enable_jit_warmup=False, enable_cutedsl_warmup=False

@@ -71,7 +71,7 @@ def test_a_damaged_config_is_a_verdict(target, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"tensor_parallel_size": 3}, "divisible by tensor parallel size"),
+        ({"max_model_len": 1 << 20}, "max_model_len"),
         ({"speculative_config": {"speculator_options": {"tree": 1}}}, "tree=1"),
     ],
 )

@@ -15,10 +15,14 @@ from vllm.config.compilation import CUDAGraphCaptureDefaults
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.explain.cards import CARDS
 from vllm.model_executor.drafters.layers import PLAIN_BACKENDS
+from vllm.models.deepseek_v4.compressor import CompressorMetadataBuilder
 from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 from vllm.v1.spec_decode.burst.step_sizes import StepSizes
 from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu.spec_decode.burst import graphs
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.attention import BlocksBuilder
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.attention import MAX_PREFILL_ROWS
 from vllm.v1.worker.gpu.spec_decode.burst.tree.layers.latent import LATENT_BACKENDS
 
@@ -68,6 +72,22 @@ def test_every_choice_has_a_graph_of_its_size(build):
             assert graph.cg_mode == FULL
             assert graph.num_tokens == total or total == requests * 63
     assert total == 1024
+
+
+def test_only_backends_that_never_split_a_batch_get_whole_graphs():
+    """DeepSeek-V4's claims every batch too, and a whole graph crashed in it."""
+
+    def groups(*builders):
+        return [
+            [SimpleNamespace(metadata_builders=[object.__new__(each)])]
+            for each in builders
+        ]
+
+    known = TritonAttentionMetadataBuilder, BlocksBuilder
+    assert graphs.takes_any_batch(groups(*known))
+    assert CompressorMetadataBuilder._cudagraph_support == AttentionCGSupport.ALWAYS
+    assert not graphs.takes_any_batch(groups(*known, CompressorMetadataBuilder))
+    assert not graphs.takes_any_batch(groups(type("Subclass", known[:1], {})))
 
 
 def test_chains_have_graphs_as_large_as_trees_do(build):
