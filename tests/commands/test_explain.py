@@ -132,7 +132,7 @@ def test_each_remedy_has_its_cause_and_its_flags():
 def test_the_measurements_are_the_benchmarks(pair):
     results = json.loads((ROOT / f"benchmarks/results/serving-{pair}.json").read_text())
     speedups = {row["case"]: row["speedup"] for row in results["rows"]}
-    assert measurements.PAIRS[pair].card in results["device"]
+    assert measurements.CARD in results["device"]
     for load, ours in measurements.PAIRS[pair].speedups.items():
         saved = [speedups[f"concurrency {load}, {x}"] for x in ("greedy", "sampled")]
         assert ours == pytest.approx(saved, abs=0.0051)

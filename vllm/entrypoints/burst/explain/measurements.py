@@ -11,18 +11,15 @@ from vllm.entrypoints.burst.explain.cards import Gpu
 
 class Pair(NamedTuple):
     models: str
-    baseline: str
-    card: str
-    # By the requests at a time: our speed over the baseline's, greedy and then sampled.
+    # By the requests at a time: our speed over best stock's, greedy and then sampled.
     speedups: dict[int, tuple[float, float]]
 
 
+CARD = "H200"
 # A test holds these to benchmarks/results/serving-NAME.json, which the wheel lacks.
 PAIRS = {
     "dense": Pair(
         "DFlash with trees at Qwen3-8B's cost",
-        "best stock",
-        "H200",
         {
             1: (1.57, 1.81),
             8: (1.05, 1.55),
@@ -33,8 +30,6 @@ PAIRS = {
     ),
     "chains": Pair(
         "DFlash with chains at Qwen3-8B's cost",
-        "best stock",
-        "H200",
         {
             1: (1.06, 1.22),
             8: (0.90, 1.13),
@@ -45,8 +40,6 @@ PAIRS = {
     ),
     "moe": Pair(
         "DFlash with trees at Qwen3.6-35B-A3B's cost",
-        "best stock",
-        "H200",
         {
             1: (1.52, 1.59),
             8: (2.12, 2.13),
@@ -57,14 +50,12 @@ PAIRS = {
     ),
     "hybrid": Pair(
         "DFlash2 with trees at Qwen3.8-27B's cost",
-        "stock with --use-replayssm",
-        "H100",
         {
-            1: (1.80, 1.67),
-            8: (1.80, 1.97),
-            32: (1.91, 1.87),
-            64: (1.59, 1.75),
-            128: (1.30, 1.65),
+            1: (1.90, 1.77),
+            8: (2.13, 2.07),
+            32: (2.20, 2.01),
+            64: (1.68, 1.68),
+            128: (1.45, 1.48),
         },
     ),
 }
@@ -78,11 +69,11 @@ class Measurement(NamedTuple):
     differences: list[str]  # What the explained engine has, and the measured one not.
 
     def __str__(self) -> str:
-        pair = PAIRS[self.pair]
+        models = PAIRS[self.pair].models
         text = (
-            f"Nearest measurement: {self.greedy:.2f}x {pair.baseline} greedy and "
+            f"Nearest measurement: {self.greedy:.2f}x best stock greedy and "
             f"{self.sampled:.2f}x sampled, with {self.concurrency} at a time.\n"
-            f"  That was {pair.models}, on an {pair.card} with a slow host, with "
+            f"  That was {models}, on an {CARD} with a slow host, with "
             "short prompts."
         )
         if self.differences:
@@ -104,7 +95,7 @@ def nearest_measurement(
         "another kind of drafter": not isinstance(method, BurstDFlashConfig),
         "chains": not has_trees and pair != "chains",
         "several GPUs": config.parallel_config.world_size > 1,
-        "another card": not re.search(rf"\b{PAIRS[pair].card}\b", card.name),
+        "another card": not re.search(rf"\b{CARD}\b", card.name),
     }
     speedups = PAIRS[pair].speedups
     load = min(speedups, key=lambda load: abs(log(load / concurrency)))
