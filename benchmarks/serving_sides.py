@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import widened, widened_hybrid
+from benchmarks import widened, widened_eagle, widened_hybrid
 from benchmarks.serving_schemas import WITH_SCHEMA, widen_tokenizer
 from benchmarks.verify import SAMPLINGS
 from vllm.model_executor.drafters.shipped import shipped_config
@@ -90,6 +90,14 @@ NO_DRAFT_SIDES = {
     "suffix": Side(SUFFIX),
     "ngram": Side(NGRAM),
 }
+# Stock's K is fixed, and a short chain can be the best only under load.
+EAGLE3_SIDES = {"ours": SIDES["ours"]} | {
+    f"stock, FP8 draft, K={depth}": Side(
+        FP8_DRAFT | {"num_speculative_tokens": depth}, FULL_GRAPHS, loads=loads
+    )
+    for depth, loads in {3: None, 5: (1, 8), 1: (32, 64, 128)}.items()
+}
+EAGLE3_SIDES["plain"] = SIDES["plain"]
 # Delta nets have no full graph of a step with a prefill, and to ask for one would also
 # lose their piecewise graphs. Stock's defaults never won with the dense pair, so every
 # side here has larger graphs. Without replay, the 27B's states for 32 do not fit.
@@ -144,6 +152,16 @@ def make_dense(source, home):
     return target, spec | {"model": str(draft)}
 
 
+def make_eagle3(source, home):
+    """Widen the shipped EAGLE-3 draft for the dense pair's target."""
+    (target, _), spec = make_dense(source, home), shipped_config("eagle3")
+    if not (draft := home / "eagle3").exists():
+        shape = widened.QWEN3_8B | {"max_position_embeddings": MAX_MODEL_LEN}
+        widened_eagle.widen_draft(spec["model"], source, draft, "cuda", shape)
+        torch.cuda.empty_cache()
+    return target, spec | {"model": str(draft)}
+
+
 def make_hybrid(shapes, drafter, source, home):
     """Widen SmolLM2 and one of its drafts to the `shapes` of a Qwen hybrid."""
     spec, home = shipped_config(drafter), home / shapes.public["model_type"]
@@ -171,6 +189,7 @@ PAIRS = {
     "dense": Pair(make_dense, SIDES, CASES),
     "chains": Pair(make_dense, CHAIN_SIDES, load_cases(LOADS), has_trees=False),
     "no-draft": Pair(make_dense, NO_DRAFT_SIDES, [*load_cases(LOADS), EDITING_CASE]),
+    "eagle3": Pair(make_eagle3, EAGLE3_SIDES, load_cases(LOADS), "eagle3"),
     "hybrid": hybrid_pair(widened_hybrid.QWEN3_8_27B, "dflash2", 46, LONG_CASES),
     "moe": hybrid_pair(
         widened_hybrid.QWEN3_6_35B_A3B, "dflash", 40, kv_cache_dtype="fp8"

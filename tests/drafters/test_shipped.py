@@ -19,7 +19,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_a_folder_is_made_only_when_it_is_asked_for(cache):
-    assert list(SHIPPED_DRAFTS) == ["dflash", "dflash2", "dspark"]
+    assert list(SHIPPED_DRAFTS) == ["dflash", "dflash2", "dspark", "eagle3"]
     assert "dspark" in SHIPPED_DRAFTS and "eagle" not in SHIPPED_DRAFTS
     assert SHIPPED_DRAFTS["dflash"] == FOLDERS["dflash"]
     assert not cache.exists()
@@ -47,6 +47,14 @@ def test_a_name_is_a_whole_speculative_config(name, method):
     spec = flags.create_engine_config().speculative_config
     assert spec.model == str(SHIPPED_DRAFTS[name]) and get_plan(spec).depth == 7
     assert spec.speculator_config.label.lower() == name
+
+
+@pytest.mark.usefixtures("downloaded_smollm2")
+def test_eagle3s_name_needs_only_a_k():
+    flags = EngineArgs(SMOLLM2, spec_model="burst:eagle3", spec_tokens=4)
+    spec = flags.create_engine_config().speculative_config
+    assert (spec.method, spec.model) == ("eagle3", str(FOLDERS["eagle3"]))
+    assert get_plan(spec).depth == 4
 
 
 def test_an_unknown_name_is_refused(target):

@@ -117,4 +117,4 @@ def test_from_a_git_url_with_a_compiler_that_fails(checkout, tmp_path, monkeypat
 @pytest.mark.cpu_only
 def test_shipped_weights_stay_small():
     weights = list((ROOT / "vllm").rglob("*.safetensors"))
-    assert 0 < sum(path.stat().st_size for path in weights) < 24 * 2**20
+    assert 0 < sum(path.stat().st_size for path in weights) < 30 * 2**20

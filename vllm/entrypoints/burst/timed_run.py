@@ -20,7 +20,7 @@ from vllm.entrypoints.burst.counters import read_acceptance
 from vllm.model_executor.drafters.shipped import SHIPPED_TARGET, fetch_target
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind
-from vllm.v1.worker.gpu.spec_decode.burst.drafting.block import BlockSpeculator
+from vllm.v1.worker.gpu.spec_decode.burst.drafting.speculator import BurstSpeculator
 
 CONTEXT = 8192
 WARM_UP_TOKENS = 12
@@ -105,7 +105,7 @@ class Job:
     @staticmethod
     def _check_live(llm: LLM) -> str:
         [speculator] = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
-        if isinstance(speculator, BlockSpeculator):
+        if isinstance(speculator, BurstSpeculator):
             return f"vllm-burst on {speculator.device.type}"
         if is_enabled():
             raise ValueError("vLLM did not load the plugin. Is VLLM_PLUGINS set?")

@@ -21,8 +21,10 @@ TARGET_FILES = (
 PREFIX = "burst:"
 FOLDERS = {
     name.lower(): Path(__file__).parent / f"checkpoints/SmolLM2-135M-Instruct-{name}"
-    for name in ("DFlash", "DFlash2", "DSpark")
+    for name in ("DFlash", "DFlash2", "DSpark", "EAGLE3")
 }
+# These are stored without the DFlash backbone that they share.
+HEADS = "dflash2", "dspark"
 
 
 def fetch_target() -> Path:
@@ -61,7 +63,7 @@ def _write_whole(file: Path, data: bytes) -> None:
 
 class _Drafts(UserDict[str, Path]):
     def __getitem__(self, name: str) -> Path:
-        return FOLDERS[name] if name == "dflash" else with_backbone(FOLDERS[name])
+        return with_backbone(FOLDERS[name]) if name in HEADS else FOLDERS[name]
 
 
 # By drafter: a folder to give as the speculative config's "model".
@@ -73,7 +75,7 @@ def shipped_config(name: str) -> dict[str, Any]:
     return {
         "method": "dflash" if name == "dflash2" else name,
         "model": str(SHIPPED_DRAFTS[name]),
-        "num_speculative_tokens": 7,
+        "num_speculative_tokens": 5 if name == "eagle3" else 7,
     }
 
 
