@@ -11,6 +11,7 @@ from vllm.entrypoints.burst.chat_request import ChatRequest, naming
 from vllm.entrypoints.burst.train.job import Job
 from vllm.inputs import tokens_input
 from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.sampling_params import RequestOutputKind
 
 
 class Answer(NamedTuple):
@@ -71,6 +72,7 @@ class Answerer:
             self.defaults, max_tokens=limit, min_tokens=least, seed=seed, n=1
         )
         params.detokenize = bool(params.stop)
+        params.output_kind = RequestOutputKind.FINAL_ONLY
         with naming(request.place):
             self.llm.llm_engine.add_request(str(number), tokens_input(prompt), params)
         return params
