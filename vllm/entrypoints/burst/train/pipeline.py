@@ -167,9 +167,8 @@ def _train(
         prompts = prompts or _own_prompts(job, workspace)
         context = llm.model_config.max_model_len
         log = ReplyLog(workspace.replies, context)
-        replies.write_validation(
-            answerer, prompts, ReplyLog(workspace.validation_replies, context)
-        )
+        validation_log = ReplyLog(workspace.validation_replies, context)
+        replies.write_validation(answerer, prompts, validation_log)
         if not workspace.latest_weights.exists():
             replies.write_replies(answerer, prompts, log, REPLY_SHARE * seconds)
         if count := len(answerer.left_out):
@@ -178,9 +177,10 @@ def _train(
         source = FeatureSource(llm, draft.taps, device)
         devices: list[torch.device] = llm.collective_rpc("device_of_rank")
         with replicas_on(devices[: sizes.num_gpus]) as replicas:
-            Trainer(job, draft, sizes, source, workspace, replicas).train(
-                max(seconds - log.seconds, seconds / 2)
+            trainer = Trainer(
+                job, draft, sizes, source, workspace, replicas, log, validation_log
             )
+            trainer.train(max(seconds - log.seconds, seconds / 2))
 
 
 def _write_first_prompts(answerer: Answerer, file: Path) -> None:

@@ -46,10 +46,11 @@ class Trainer:
         source: FeatureSource,
         workspace: Workspace,
         replicas: Replicas,
+        log: ReplyLog,
+        validation_log: ReplyLog,
     ):
         self.draft, self.sizes, self.source = draft, sizes, source
-        context = source.llm.model_config.max_model_len
-        self.workspace, self.log = workspace, ReplyLog(workspace.replies, context)
+        self.workspace, self.log = workspace, log
         refuse_empty(self.log, "training")
         self.progress = Progress.load(workspace.latest_weights)
         trained = load_file(workspace.latest_weights) if self.progress.curve else {}
@@ -59,7 +60,7 @@ class Trainer:
         self.replicas, tables = replicas, source.tables()
         self.learner = draft.learner(trained, tables, self.log)
 
-        replies = ReplyLog(workspace.validation_replies, context).shuffled(Random(0))
+        replies = validation_log.shuffled(Random(0))
         self.validation = source.examples(
             next(batches.rounds(replies, sizes.round_tokens))
         )
