@@ -71,7 +71,7 @@ def test_a_damaged_config_is_a_verdict(target, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"max_model_len": 1 << 20}, "max_model_len"),
+        ({"max_model_len": 1 << 20}, "greater than the derived max_model_len"),
         ({"speculative_config": {"speculator_options": {"tree": 1}}}, "tree=1"),
     ],
 )
