@@ -25,8 +25,8 @@ NUM_EXPERTS, MAX_REQUESTS, REPLY_TOKENS = 16, 8, 160
 # These cross the sliding windows of 128, and DeepSeek's compressed blocks.
 PROMPT_TOKENS = 5, 100, 127, 300, 600
 FEW_TOKENS = list(range(1000, 1008))
-# Of the error that a wrong prompt gives. Rounding alone leaves a tenth in stock's
-# DeepSeek-V4, and our small-batch kernels round differently from a prefill's.
+# The logprob error may be this share of the error with a wrong prompt. Rounding gives
+# stock's DeepSeek-V4 a tenth, and our small-batch kernels round unlike a prefill's.
 MAX_ERROR_SHARE = 1 / 3
 MIN_ACCEPTANCE_LENGTH = 1.2
 

@@ -75,7 +75,7 @@ def test_every_choice_has_a_graph_of_its_size(build):
 
 
 def test_only_backends_that_never_split_a_batch_get_whole_graphs():
-    """DeepSeek-V4's claims every batch too, and a whole graph crashed in it."""
+    """DeepSeek-V4's backend splits a batch, although its graph support is ALWAYS."""
 
     def groups(*builders):
         return [

@@ -28,8 +28,8 @@ LARGE_GRAPH_STEP = 512
 # Over a longer context, vLLM's prefill attention gains more than a graph saves. It is
 # an estimate, from the time that our kernel takes for each key.
 MAX_PREFILL_CONTEXT = 2048
-# These backends launch the same kernels for any batch. Others that claim graphs for
-# any batch, such as DeepSeek-V4's, split it into decodes and prefills on the host.
+# These backends launch the same kernels for any batch. `AttentionCGSupport.ALWAYS` does
+# not promise that: DeepSeek-V4's splits a batch into decodes and prefills on the host.
 ANY_BATCH_BUILDERS = (
     *("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder"),
     *("TritonAttentionDiffKVMetadataBuilder", "BlocksBuilder"),
