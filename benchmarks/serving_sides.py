@@ -84,11 +84,21 @@ SIDES = {
 }
 CHAIN_SIDES = {name: side for name, side in SIDES.items() if "mixed" in side.prompts}
 CHAIN_SIDES["ours"] = Side({"speculator_options": {"token_trees": False}}, is_ours=True)
+# Stock verifies all K drafts, found or not, so under load it needs a shorter chain or
+# adaptive verification. `suffix` has the matches of `ngram`, and other replies' too.
 NO_DRAFT_SIDES = {
     "ours": Side(dict(method="ngram", num_speculative_tokens=4), is_ours=True),
+    "suffix": Side(SUFFIX, FULL_GRAPHS, loads=(1, 8)),
+    "ngram": Side(NGRAM, FULL_GRAPHS, loads=(1, 8)),
+    "suffix, K=3": Side(
+        SUFFIX | {"num_speculative_tokens": 3}, FULL_GRAPHS, loads=(32, 64, 128)
+    ),
+    "suffix, adaptive": Side(
+        SUFFIX | {"num_speculative_tokens": 8, "enable_adaptive_verification": True},
+        LARGE_GRAPHS,
+        loads=(32, 64, 128),
+    ),
     "plain": Side(None, FULL_GRAPHS),
-    "suffix": Side(SUFFIX),
-    "ngram": Side(NGRAM),
 }
 # Stock's K is fixed, and a short chain can be the best only under load.
 EAGLE3_SIDES = {"ours": SIDES["ours"]} | {
@@ -97,6 +107,7 @@ EAGLE3_SIDES = {"ours": SIDES["ours"]} | {
     )
     for depth, loads in {3: None, 5: (1, 8), 1: (32, 64, 128)}.items()
 }
+EAGLE3_SIDES["stock, adaptive"] = Side(ADAPTIVE, LARGE_GRAPHS, loads=(128,))
 EAGLE3_SIDES["plain"] = SIDES["plain"]
 # Delta nets have no full graph of a step with a prefill, and to ask for one would also
 # lose their piecewise graphs. Stock's defaults never won with the dense pair, so every
