@@ -5,9 +5,11 @@ import shutil
 import signal
 import subprocess
 import time
+from argparse import Namespace
 from importlib.metadata import version
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -16,13 +18,14 @@ from tests.support import run, tiny, user_environment
 from tests.support.engines import DTYPE, dflash
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.evaluate.measure import Load, keep_servable
-from vllm.entrypoints.burst.evaluate.offline import plan_engines
+from vllm.entrypoints.burst.evaluate.offline import engine_arguments, plan_engines
 from vllm.entrypoints.burst.evaluate.results import Results
 from vllm.entrypoints.burst.evaluate.sampling import Sampling
 from vllm.entrypoints.burst.evaluate.tables import summary
 from vllm.entrypoints.burst.evaluate.tasks import Task
 from vllm.entrypoints.burst.prompt_file import BadRows
 from vllm.entrypoints.burst.row_formats import parse_row
+from vllm.model_executor.drafters.shipped import shipped_config
 from vllm.renderers import renderer_from_config
 
 SMALL = (
@@ -117,6 +120,17 @@ def test_both_sides_default_to_the_drafts_trained_block(model, draft):
         "stock, K=7",
         "vllm-burst, K=7",
     ]
+
+
+@pytest.mark.parametrize("method", [None, "dspark"])
+def test_no_model_means_the_shipped_pair_even_offline(
+    downloaded_smollm2, monkeypatch, method
+):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    arguments = engine_arguments(Namespace(model=None, spec_method=method))
+    [engine] = plan_engines(arguments, None, False)
+    assert "SmolLM2-135M-Instruct" in engine.setup.model
+    assert engine.setup.speculative_config == shipped_config(method or "dflash")
 
 
 def test_an_engine_gets_the_whole_request_over_the_models_defaults(model):

@@ -69,9 +69,8 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         args.task, args.data, args.shots, args.shot_data, args.limit, bad_rows
     )
     # These take seconds to import, which --help should not wait for.
-    from vllm.engine.arg_utils import EngineArgs
     from vllm.entrypoints.burst.evaluate.measure import Schedule, keep_servable, measure
-    from vllm.entrypoints.burst.evaluate.offline import plan_engines
+    from vllm.entrypoints.burst.evaluate.offline import engine_arguments, plan_engines
     from vllm.entrypoints.burst.evaluate.plot import draw
     from vllm.entrypoints.burst.evaluate.server import Server
 
@@ -82,7 +81,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     backends = (
         [Server(args.url, args.model)]
         if args.url
-        else plan_engines(EngineArgs.from_cli_args(args), args.k, args.compare)
+        else plan_engines(engine_arguments(args), args.k, args.compare)
     )
     keep_servable(backends[0], results, bad_rows)
     results.environment = backends[0].environment

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -31,19 +32,28 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils.system_utils import set_env_var
 
 
+def engine_arguments(args: Namespace) -> EngineArgs:
+    """With no --model they name the shipped target, and one of its drafts."""
+    if args.model is not None:
+        return EngineArgs.from_cli_args(args)
+    print(f"With no --model, this measures {SHIPPED_TARGET}.", file=sys.stderr)
+    fetch_target()
+    args.model = SHIPPED_TARGET
+    arguments = EngineArgs.from_cli_args(args)
+    spec = engines.speculation_of(arguments)
+    method = spec.get("method", "dflash")
+    if "model" in spec or method not in SHIPPED_DRAFTS:
+        return arguments
+    shipped = shipped_config(method)
+    spec = shipped | spec | {"method": shipped["method"]}
+    return replace(arguments, speculative_config=spec, spec_method=None)
+
+
 def plan_engines(
     arguments: EngineArgs, depths: Sequence[int] | None, compare: bool
 ) -> list[Backend]:
     """Every config is checked here, so that a long sweep does not fail at its end."""
     spec = engines.speculation_of(arguments)
-    if arguments.model is None:
-        print(f"With no --model, this measures {SHIPPED_TARGET}.", file=sys.stderr)
-        fetch_target()
-        arguments = replace(arguments, model=SHIPPED_TARGET)
-        method = spec.get("method", "dflash")
-        if "model" not in spec and method in SHIPPED_DRAFTS:
-            spec = (shipped := shipped_config(method)) | spec
-            spec["method"] = shipped["method"]
     if not spec and (compare or depths):
         raise ValueError("--compare and --k need a --speculative-config.")
     specs = [spec | {"num_speculative_tokens": k} for k in depths or ()] or [spec]
