@@ -69,6 +69,24 @@ def test_the_plan_on_each_card(configs, card, flags, weights, cause, remedy):
         assert trees["value"] == "on" and "0 to 62" in budget["value"]
 
 
+@pytest.mark.parametrize(
+    ("method", "pair", "differences"),
+    [
+        ("dflash", "dense", []),
+        ("ngram", "no-draft", []),
+        ("draft_model", "eagle3", ["another kind of drafter"]),
+    ],
+)
+def test_the_nearest_measurement_follows_the_drafter(
+    configs, method, pair, differences
+):
+    model = {"dflash": configs[1], "draft_model": configs[0]}.get(method)
+    spec = dict(method=method, model=model, num_speculative_tokens=3)
+    flags = EngineArgs(configs[0], speculative_config=spec)
+    found = explain(flags, "H200", 1).to_json()["measurement"]
+    assert (found["pair"], found["differences"]) == (pair, differences)
+
+
 def test_it_says_why_stock_would_serve(configs, monkeypatch):
     monkeypatch.setenv("VLLM_BURST", "0")
     text = str(explained(configs, "H100"))

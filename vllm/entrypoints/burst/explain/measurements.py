@@ -5,7 +5,13 @@ from math import log
 from typing import NamedTuple
 
 from vllm.config import VllmConfig
-from vllm.config.burst.methods import BurstDFlashConfig
+from vllm.config.burst.methods import (
+    BurstBeamConfig,
+    BurstConfig,
+    BurstDFlashConfig,
+    BurstEagle3Config,
+    BurstRetrievalConfig,
+)
 from vllm.entrypoints.burst.explain.cards import Gpu
 
 
@@ -13,6 +19,8 @@ class Pair(NamedTuple):
     models: str
     # By the requests at a time: our speed over best stock's, greedy and then sampled.
     speedups: dict[int, tuple[float, float]]
+    drafter: type[BurstConfig] = BurstDFlashConfig
+    host: str = "fast"
 
 
 CARD = "H200"
@@ -21,22 +29,44 @@ PAIRS = {
     "dense": Pair(
         "DFlash with trees at Qwen3-8B's cost",
         {
-            1: (1.57, 1.81),
-            8: (1.05, 1.55),
-            32: (1.17, 1.94),
-            64: (1.02, 1.60),
-            128: (1.20, 1.57),
+            1: (1.63, 1.96),
+            8: (1.24, 1.70),
+            32: (1.25, 1.70),
+            64: (1.14, 1.56),
+            128: (1.15, 1.23),
         },
     ),
     "chains": Pair(
         "DFlash with chains at Qwen3-8B's cost",
         {
-            1: (1.06, 1.22),
-            8: (0.90, 1.13),
-            32: (1.07, 1.62),
-            64: (1.01, 1.53),
-            128: (1.17, 1.44),
+            1: (1.12, 1.25),
+            8: (1.10, 1.41),
+            32: (1.08, 1.50),
+            64: (1.01, 1.37),
+            128: (1.01, 1.06),
         },
+    ),
+    "eagle3": Pair(
+        "EAGLE-3 with trees at Qwen3-8B's cost",
+        {
+            1: (2.03, 1.88),
+            8: (1.34, 1.66),
+            32: (1.13, 1.72),
+            64: (1.14, 1.55),
+            128: (1.07, 1.30),
+        },
+        BurstEagle3Config,
+    ),
+    "no-draft": Pair(
+        "ngram with trees at Qwen3-8B's cost",
+        {
+            1: (1.55, 1.87),
+            8: (1.32, 1.87),
+            32: (1.03, 1.55),
+            64: (1.11, 1.40),
+            128: (1.15, 1.23),
+        },
+        BurstRetrievalConfig,
     ),
     "moe": Pair(
         "DFlash with trees at Qwen3.6-35B-A3B's cost",
@@ -47,6 +77,7 @@ PAIRS = {
             64: (2.40, 2.91),
             128: (1.79, 2.00),
         },
+        host="slow",
     ),
     "hybrid": Pair(
         "DFlash2 with trees at Qwen3.8-27B's cost",
@@ -57,6 +88,7 @@ PAIRS = {
             64: (1.68, 1.68),
             128: (1.45, 1.48),
         },
+        host="slow",
     ),
 }
 
@@ -69,11 +101,11 @@ class Measurement(NamedTuple):
     differences: list[str]  # What the explained engine has, and the measured one not.
 
     def __str__(self) -> str:
-        models = PAIRS[self.pair].models
+        pair = PAIRS[self.pair]
         text = (
             f"Nearest measurement: {self.greedy:.2f}x best stock greedy and "
             f"{self.sampled:.2f}x sampled, with {self.concurrency} at a time.\n"
-            f"  That was {models}, on an {CARD} with a slow host, with "
+            f"  That was {pair.models}, on an {CARD} with a {pair.host} host, with "
             "short prompts."
         )
         if self.differences:
@@ -86,13 +118,19 @@ def nearest_measurement(
 ) -> Measurement:
     assert config.speculative_config is not None
     target, method = config.model_config, config.speculative_config.speculator_config
-    pair = "dense" if has_trees else "chains"
-    if target.is_hybrid:
+    if isinstance(method, BurstRetrievalConfig):
+        pair = "no-draft"
+    elif target.is_hybrid:
         pair = "moe" if target.is_moe else "hybrid"
+    elif not has_trees:
+        pair = "chains"
+    else:
+        pair = "eagle3" if isinstance(method, BurstBeamConfig) else "dense"
     differences = {
         "experts": target.is_moe and pair != "moe",
+        "recurrent layers": target.is_hybrid and pair == "no-draft",
         "latent attention": target.use_mla,
-        "another kind of drafter": not isinstance(method, BurstDFlashConfig),
+        "another kind of drafter": not isinstance(method, PAIRS[pair].drafter),
         "chains": not has_trees and pair != "chains",
         "several GPUs": config.parallel_config.world_size > 1,
         "another card": not re.search(rf"\b{CARD}\b", card.name),
