@@ -135,6 +135,22 @@ def test_features_and_logits_are_the_targets(tmp_path, kind):
         assert relative_error(example.probabilities[:, :4], shares) < 2 * tolerance
 
 
+def test_the_engine_decodes_plainly_and_caches_no_features(tmp_path):
+    def cached_layers(worker):
+        groups = worker.model_runner.kv_cache_config.kv_cache_groups
+        return sum(len(group.layer_names) for group in groups)
+
+    target, prompts = tiny.save_target(tmp_path), tiny.prompts(5, 9)
+    spec = Taps((1,)).speculative_config | {"speculator_options": None}
+    live = ["IdleSpeculator", "RejectionSampler", "NoneType"]
+    with engine(target, spec, live, graphs=True, skip_tokenizer_init=True) as llm:
+        assert llm.collective_rpc(cached_layers) == [tiny.DEPTH]
+        llm.collective_rpc("count_replays")
+        generate(llm, prompts, greedy(8))
+        assert llm.collective_rpc("take_replays")[0]["target"] == 7
+        assert counter(llm, "spec_decode_num_draft_tokens") == 0
+
+
 def test_tuning_survives_an_interruption(train, draft, data, tmp_path, monkeypatch):
     def step(trainer, *args, real=Trainer._step):
         steps.append(trainer.progress.num_steps)

@@ -18,6 +18,7 @@ from vllm.entrypoints.burst.train.pipeline import _users_prompts, make_draft
 from vllm.entrypoints.burst.train.prompts import Prompts
 from vllm.entrypoints.burst.train.reply_log import Reply, ReplyLog
 from vllm.entrypoints.burst.train.workspace import Workspace
+from vllm.platforms.interface import UnspecifiedPlatform
 
 
 @pytest.fixture
@@ -69,6 +70,11 @@ def test_bad_drafts(refused, target, tmp_path):
     tiny.edit(second, {"quantization_config": {"quant_method": "fp8"}})
     refused("is quantized", draft=second)
     refused("Name the draft with --draft", {"spec_model": second})
+
+
+def test_another_platform(refused, monkeypatch):
+    monkeypatch.setattr("vllm.platforms.current_platform", UnspecifiedPlatform())
+    refused("cannot run here, since it has no kernels for UnspecifiedPlatform")
 
 
 def test_engines_that_give_no_features(refused):

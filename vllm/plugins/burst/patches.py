@@ -33,6 +33,9 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 SCHEDULERS = "vllm.v1.core.sched.burst"
 RUNNER = "vllm.v1.worker.gpu.spec_decode.burst.runner.BurstModelRunner"
+# `vllm-burst train` reads a target's hidden states under this method.
+FEATURE_METHOD = "burst_features"
+FEATURE_CONFIG = "vllm.entrypoints.burst.train.feature_method.FeatureConfig"
 STOCK_MODELS = {
     "dflash": "vllm.plugins.burst.stock_model:StockDFlashModel",
     "dflash2": "vllm.plugins.burst.stock_model:StockDFlash2Model",
@@ -211,6 +214,7 @@ def install() -> None:
         table.update(dict.fromkeys(model_types, f"{BurstConfig.__module__}.{name}"))
     for method, name in METHODS.items():
         speculator_config._CONFIG_BY_METHOD[method] = f"{BurstConfig.__module__}.{name}"
+    speculator_config.register_speculative_method(FEATURE_METHOD, FEATURE_CONFIG)
     # The front end decodes statistics by this annotation, and would drop our fields.
     annotations = SchedulerStats.__annotations__
     annotations["spec_decoding_stats"] = BurstSpecDecodingStats | None

@@ -14,6 +14,7 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.entrypoints.burst.train.reply_log import Reply
 from vllm.inputs import tokens_input
+from vllm.plugins.burst.patches import FEATURE_METHOD
 
 WORKER_EXTENSION = "vllm.entrypoints.burst.train.feature_worker.FeatureWorker"
 
@@ -27,13 +28,15 @@ class Taps:
 
     @property
     def speculative_config(self) -> dict[str, Any]:
-        """vLLM's method under which a target gives these, and nothing is drafted."""
+        """Under this, a target gives these hidden states and nothing is drafted."""
         layers = {"eagle_aux_hidden_state_layer_ids": list(self.layers)}
         return {
-            "method": "extract_hidden_states",
+            "method": FEATURE_METHOD,
+            # vLLM refuses a K of 0, but takes it in a schedule. The last entry holds
+            # for larger batches too.
             "num_speculative_tokens": 1,
+            "num_speculative_tokens_per_batch_size": [(1, 1, 0)],
             "draft_model_config": {"hf_config": layers},
-            "kv_cache_dtype": "auto",
         }
 
 

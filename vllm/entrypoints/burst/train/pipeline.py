@@ -46,6 +46,7 @@ from vllm.entrypoints.burst.train.trainer import Trainer
 from vllm.entrypoints.burst.train.workspace import Workspace, replacing
 from vllm.model_executor.drafters.shipped import find_draft
 from vllm.platforms import current_platform
+from vllm.plugins.burst import why_inactive
 from vllm.utils.system_utils import set_env_var
 
 # Writing replies takes up to this share of the time, and training the rest.
@@ -56,6 +57,8 @@ MEASURED_REQUESTS = 64
 
 def make_draft(job: Job, arguments: EngineArgs) -> Json:
     """Write the draft into `job.out`, and give the record of how it was made."""
+    if reason := why_inactive():
+        raise ValueError(f"train cannot run here, since {reason}.")
     workspace = Workspace(job.out, job.draft and find_draft(job.draft))
     if max(arguments.data_parallel_size, arguments.pipeline_parallel_size) > 1:
         raise ValueError(
