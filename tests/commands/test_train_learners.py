@@ -16,7 +16,7 @@ from tests.support.eagle import Eagle3
 from tests.support.oracle import Oracle
 from tests.support.speculators_drafts import SpeculatorsOracle
 from vllm.engine.arg_utils import EngineArgs
-from vllm.entrypoints.burst.train import batches, features
+from vllm.entrypoints.burst.train import batches, block_learner, features
 from vllm.entrypoints.burst.train.drafts import open_draft
 from vllm.entrypoints.burst.train.features import Example, Tables
 from vllm.entrypoints.burst.train.job import Job
@@ -102,7 +102,14 @@ def test_it_accepts_what_the_authors_model_drafts(target, model, tmp_path, name)
     assert all(weight.grad.any() for weight in learner.weights.values())
 
 
-def test_padding_changes_no_texts_loss(target, model, tmp_path):
+def test_a_draft_weighs_as_much_as_the_accepted_tokens_that_depend_on_it():
+    hits = torch.tensor([[1, 1, 1], [1, 0, 1], [0, 0, 1]]).bool()
+    inside = torch.tensor([[1, 1, 1], [1, 1, 1], [1, 1, 0]]).bool()
+    wanted = torch.tensor([[3, 2, 1], [1.6, 0.6, 0.3], [0.39, 0.09, 0]])
+    assert torch.allclose(block_learner.draft_weights(hits, inside), wanted)
+
+
+def test_padding_changes_no_texts_loss(target, model, tmp_path, monkeypatch):
     """This draft has attention sinks, which take another path through the mask."""
     sinks = {
         f"layers.{n}.self_attn.attention_sink_bias": torch.randn(4) for n in (0, 1)
@@ -110,8 +117,9 @@ def test_padding_changes_no_texts_loss(target, model, tmp_path):
     tiny.rewrite(tiny.edit(tiny.save_draft(tmp_path), SINKS), lambda t: t | sinks)
     draft = opened(target, tmp_path)
     learner, batch = learner_of(draft, model), batch_of(model, draft)
-    decay = torch.exp(-torch.arange(7) / 4)
-    weights = [sum(decay[:n].sum() for n in range(len(e.candidates))) for e in batch]
+    monkeypatch.setattr(block_learner, "MISS_WEIGHT", 1)
+    depths = [torch.arange(len(each.candidates)).clamp(max=7) for each in batch]
+    weights = [(each * (each + 1) / 2).sum() for each in depths]
     apart = sum(run(learner, [e]).loss * w for e, w in zip(batch, weights, strict=True))
     together = run(learner, batch)
     assert together.num_anchors == 19 + 2 + 22

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
-from speculators.losses import dflash_loss_decay
+from speculators.losses import dflash_loss_decay, dpace_loss_decay
 from torch.nn.utils.rnn import pad_sequence
 
 from vllm.entrypoints.burst.doctor.replay import Wiring
@@ -24,6 +24,8 @@ from vllm.model_executor.drafters.reference import ReferenceDrafter
 FROZEN = "embed_tokens.weight", "lm_head.weight", "d2t"
 # These start at zero, so that a new head or convolution changes no draft at first.
 STARTS_AT_ZERO = "bias", "kernel_projection.weight", "successor_codebook", "w2.weight"
+# A wrong draft scales its own weight in the loss, and the later drafts', by this.
+MISS_WEIGHT = 0.3
 
 
 class BlockLearner(Learner):
@@ -87,12 +89,12 @@ class BlockLearner(Learner):
         rows, shares = self.in_head(
             candidates[drafted].flatten(0, 1), probabilities[drafted].flatten(0, 1)
         )
-        losses, hits = self._score(
+        losses, hits, confidence_inputs = self._score(
             hidden[:, :, -self.depth :].flatten(0, 1), blocks, rows, shares
         )
-        offsets = torch.arange(self.depth, device=self.device)
-        weights = inside * dflash_loss_decay(offsets, DECAY, sample_from_anchor=True)
-        loss = (losses * weights).sum() / weights.sum()
+        loss = _weighted_mean(losses, draft_weights(hits, inside))
+        if self.drafter.draft.confidence_inputs:
+            loss = loss + self._confidence_loss(confidence_inputs, hits, inside)
         return Outcome(loss, num_anchors, (hits & inside).cumprod(1).sum())
 
     def _score(
@@ -101,8 +103,8 @@ class BlockLearner(Learner):
         blocks: torch.Tensor,
         rows: torch.Tensor,
         shares: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Give each position's loss, and whether its draft is right: [blocks, K].
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Give each draft's loss, whether it is right, and the confidence head's input.
 
         A bigram head is given the right previous token. After a wrong one, nothing more
         is accepted anyway.
@@ -133,19 +135,36 @@ class BlockLearner(Learner):
         losses = losses + divergence(logits, self.target_logits(rows, shares)) * (
             shares.sum(2)
         )
-        hits = self.head_tokens[chosen] == blocks[:, 1:]
-        if draft.confidence_inputs:
-            confidence = F.linear(
-                confidence_inputs[..., : draft.confidence_inputs].detach(),
-                *(
-                    self.weights[f"confidence_head.proj.{n}"]
-                    for n in ("weight", "bias")
-                ),
-            )
-            losses = losses + F.binary_cross_entropy_with_logits(
-                confidence[..., 0].float(), hits.float(), reduction="none"
-            )
-        return losses, hits
+        return losses, self.head_tokens[chosen] == blocks[:, 1:], confidence_inputs
+
+    def _confidence_loss(
+        self, inputs: torch.Tensor, hits: torch.Tensor, inside: torch.Tensor
+    ) -> torch.Tensor:
+        """Its weights must not depend on the hits, or it would be overconfident."""
+        confidence = F.linear(
+            inputs[..., : self.drafter.draft.confidence_inputs].detach(),
+            *(self.weights[f"confidence_head.proj.{n}"] for n in ("weight", "bias")),
+        )
+        losses = F.binary_cross_entropy_with_logits(
+            confidence[..., 0].float(), hits.float(), reduction="none"
+        )
+        offsets = torch.arange(self.depth, device=self.device)
+        decay = dflash_loss_decay(offsets, DECAY, sample_from_anchor=True)
+        return _weighted_mean(losses, inside * decay)
+
+
+def draft_weights(hits: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
+    """Weigh each draft by the accepted tokens that depend on it: [blocks, K].
+
+    These are the weights of D-PACE, with hits in place of the draft's confidence. Fixed
+    weights spend most of the draft on what follows a miss, which is never accepted.
+    """
+    surprise, depth = -hits.float().log().view(1, -1), hits.shape[1]
+    return dpace_loss_decay(hits, inside, depth, MISS_WEIGHT, surprise).view_as(hits)
+
+
+def _weighted_mean(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return (losses * weights).sum() / weights.sum()
 
 
 def learned_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:

@@ -13,7 +13,7 @@ from vllm.entrypoints.burst.train.features import Example
 # It stands for the logit of a token that the target never writes. The losses would
 # turn an infinite one into NaN.
 NEVER = -1e4
-# Draft k of an anchor counts exp(-k / DECAY) in the loss, as published for DFlash.
+# With fixed weights, draft k of an anchor counts exp(-k / DECAY) in the loss.
 DECAY = 4.0
 # cuDNN's attention would build a plan for every new shape of batch.
 ATTENTION = [

@@ -139,16 +139,17 @@ class Trainer:
         outcome.loss.backward()
         num_anchors = outcome.num_anchors + self.replicas.finish_step(self.learner)
         norm = torch.nn.utils.clip_grad_norm_(self.learner.weights.values(), 1.0)
-        if not math.isfinite(norm):
-            raise ValueError(
-                f"The gradient of step {self.progress.num_steps + 1} is not finite. "
-                f"Try a --learning-rate below {self.progress.learning_rate:.1e}."
-            )
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group.setdefault("peak_lr", group["lr"]) * rate_share
             optimizer.step()
             optimizer.zero_grad()
+        # Reading the norm waits for the GPU, so the update is launched first.
+        if not math.isfinite(norm):
+            raise ValueError(
+                f"The gradient of step {self.progress.num_steps + 1} is not finite. "
+                f"Try a --learning-rate below {self.progress.learning_rate:.1e}."
+            )
         self.progress.num_steps += 1
         self.progress.num_anchors += num_anchors
 
