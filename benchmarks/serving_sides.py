@@ -14,6 +14,7 @@ from benchmarks.verify import SAMPLINGS
 from vllm.model_executor.drafters.shipped import shipped_config
 
 MAX_MODEL_LEN = 131_072
+DENSE_SHAPE = widened.QWEN3_8B | {"max_position_embeddings": MAX_MODEL_LEN}
 SIZES = [1, 2, 4, *range(8, 128, 8), *range(128, 1024, 64), *range(1024, 2049, 128)]
 LARGE_GRAPHS = {"cudagraph_capture_sizes": SIZES}
 FULL_GRAPHS = {"cudagraph_mode": "FULL"} | LARGE_GRAPHS
@@ -100,7 +101,7 @@ NO_DRAFT_SIDES = {
     ),
     "plain": Side(None, FULL_GRAPHS),
 }
-# Stock's K is fixed, and a short chain can be the best only under load.
+# Stock's K is fixed, so it has a side for each. Short chains suit high loads.
 EAGLE3_SIDES = {"ours": SIDES["ours"]} | {
     f"stock, FP8 draft, K={depth}": Side(
         FP8_DRAFT | {"num_speculative_tokens": depth}, FULL_GRAPHS, loads=loads
@@ -154,11 +155,10 @@ def make_dense(source, home):
         # The target never writes the draft's mask token.
         small = json.loads(Path(spec["model"], "config.json").read_text())
         mask = small["dflash_config"]["mask_token_id"]
-        shape = widened.QWEN3_8B | {"max_position_embeddings": MAX_MODEL_LEN}
         home.mkdir(parents=True, exist_ok=True)
-        widen_tokenizer(source, home / "tokenizer", shape["vocab_size"])
-        widened.widen_target(source, target, mask, "cuda", shape)
-        widened.widen_draft(spec["model"], draft, "cuda", shape)
+        widen_tokenizer(source, home / "tokenizer", DENSE_SHAPE["vocab_size"])
+        widened.widen_target(source, target, mask, "cuda", DENSE_SHAPE)
+        widened.widen_draft(spec["model"], draft, "cuda", DENSE_SHAPE)
         torch.cuda.empty_cache()
     return target, spec | {"model": str(draft)}
 
@@ -167,8 +167,7 @@ def make_eagle3(source, home):
     """Widen the shipped EAGLE-3 draft for the dense pair's target."""
     (target, _), spec = make_dense(source, home), shipped_config("eagle3")
     if not (draft := home / "eagle3").exists():
-        shape = widened.QWEN3_8B | {"max_position_embeddings": MAX_MODEL_LEN}
-        widened_eagle.widen_draft(spec["model"], source, draft, "cuda", shape)
+        widened_eagle.widen_draft(spec["model"], source, draft, "cuda", DENSE_SHAPE)
         torch.cuda.empty_cache()
     return target, spec | {"model": str(draft)}
 

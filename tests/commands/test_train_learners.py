@@ -106,7 +106,7 @@ def test_a_draft_weighs_as_much_as_the_accepted_tokens_that_depend_on_it():
     hits = torch.tensor([[1, 1, 1], [1, 0, 1], [0, 0, 1]]).bool()
     inside = torch.tensor([[1, 1, 1], [1, 1, 1], [1, 1, 0]]).bool()
     wanted = torch.tensor([[3, 2, 1], [1.6, 0.6, 0.3], [0.39, 0.09, 0]])
-    assert torch.allclose(block_learner.draft_weights(hits, inside), wanted)
+    assert torch.allclose(block_learner.position_weights(hits, inside), wanted)
 
 
 def test_padding_changes_no_texts_loss(target, model, tmp_path, monkeypatch):

@@ -33,7 +33,7 @@ from vllm.utils.system_utils import set_env_var
 
 
 def engine_arguments(args: Namespace) -> EngineArgs:
-    """With no --model they name the shipped target, and one of its drafts."""
+    """Read the engine flags. With no --model, the shipped pair is the default."""
     if args.model is not None:
         return EngineArgs.from_cli_args(args)
     print(f"With no --model, this measures {SHIPPED_TARGET}.", file=sys.stderr)
@@ -46,6 +46,7 @@ def engine_arguments(args: Namespace) -> EngineArgs:
         return arguments
     shipped = shipped_config(method)
     spec = shipped | spec | {"method": shipped["method"]}
+    # --spec-method may name a shipped draft, such as dflash2, that is not a method.
     return replace(arguments, speculative_config=spec, spec_method=None)
 
 

@@ -20,7 +20,7 @@ class Pair(NamedTuple):
     # By the requests at a time: our speed over best stock's, greedy and then sampled.
     speedups: dict[int, tuple[float, float]]
     drafter: type[BurstConfig] = BurstDFlashConfig
-    host: str = "fast"
+    host: str = "fast"  # On a slow host's CPU, Python sets the pace of a step.
 
 
 CARD = "H200"

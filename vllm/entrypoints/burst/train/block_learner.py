@@ -92,7 +92,7 @@ class BlockLearner(Learner):
         losses, hits, confidence_inputs = self._score(
             hidden[:, :, -self.depth :].flatten(0, 1), blocks, rows, shares
         )
-        loss = _weighted_mean(losses, draft_weights(hits, inside))
+        loss = _weighted_mean(losses, position_weights(hits, inside))
         if self.drafter.draft.confidence_inputs:
             loss = loss + self._confidence_loss(confidence_inputs, hits, inside)
         return Outcome(loss, num_anchors, (hits & inside).cumprod(1).sum())
@@ -153,14 +153,21 @@ class BlockLearner(Learner):
         return _weighted_mean(losses, inside * decay)
 
 
-def draft_weights(hits: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
+def position_weights(hits: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
     """Weigh each draft by the accepted tokens that depend on it: [blocks, K].
 
     These are the weights of D-PACE, with hits in place of the draft's confidence. Fixed
-    weights spend most of the draft on what follows a miss, which is never accepted.
+    weights would also train on what follows a miss, which is never accepted.
     """
-    surprise, depth = -hits.float().log().view(1, -1), hits.shape[1]
-    return dpace_loss_decay(hits, inside, depth, MISS_WEIGHT, surprise).view_as(hits)
+    weights = dpace_loss_decay(
+        pos_idx=torch.arange(hits.shape[1]),
+        loss_mask=inside,
+        block_size=hits.shape[1],
+        dpace_alpha=MISS_WEIGHT,
+        # It takes exp(-loss) as the confidence, which is then 1 for a hit and else 0.
+        elementwise_loss=-hits.float().log().view(1, -1),
+    )
+    return weights.view_as(hits)
 
 
 def _weighted_mean(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
