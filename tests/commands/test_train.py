@@ -60,7 +60,7 @@ def data(tmp_path):
 @pytest.fixture
 def train(target, tmp_path, monkeypatch, capfd):
     """Runs the command in this process, and gives its exit status and output."""
-    for name in ("CPU_ANCHORS", "NEW_ANCHORS", "TUNING_ANCHORS"):
+    for name in ("CPU_ANCHORS", "MAX_ANCHORS"):
         monkeypatch.setattr(sizing, name, 48)
     monkeypatch.setattr("signal.signal", lambda *_: None)
 

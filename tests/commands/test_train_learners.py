@@ -128,6 +128,26 @@ def test_padding_changes_no_texts_loss(target, model, tmp_path, monkeypatch):
     assert all(learner.weights[name].grad.all() for name in sinks)
 
 
+def test_groups_of_blocks_change_no_gradient(target, model, draft, monkeypatch):
+    """The longest reply's 22 anchors do not divide evenly among the 8 groups."""
+    opened_draft, results, sizes = opened(target, draft), [], []
+    batch = batch_of(model, opened_draft)
+    real = block_learner.ReferenceDrafter.run_blocks
+
+    def run_blocks(drafter, contexts, tokens, anchors, width):
+        sizes.append(tuple(anchors.shape))
+        return real(drafter, contexts, tokens, anchors, width)
+
+    monkeypatch.setattr(block_learner.ReferenceDrafter, "run_blocks", run_blocks)
+    for least_rows in (1000, 1):
+        monkeypatch.setattr(block_learner, "MIN_GROUP_ROWS", least_rows)
+        learner = learner_of(opened_draft, model)
+        run(learner, batch).loss.backward()
+        results.append(torch.cat([x.grad.flatten() for x in learner.weights.values()]))
+    assert sizes == [(3, 22), (3 * 8, 3)]
+    assert relative_error(*results) < 1e-3
+
+
 @pytest.mark.parametrize("method", ["dflash2", "dspark"])
 def test_a_new_head_starts_idle_and_learns(target, model, draft, tmp_path, method):
     plain, headed = opened(target, draft), opened(target, draft, method)

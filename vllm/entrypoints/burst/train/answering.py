@@ -2,15 +2,15 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from vllm import LLM, SamplingParams
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.chat_request import ChatRequest, naming
 from vllm.entrypoints.burst.train.job import Job
+from vllm.entrypoints.burst.train.waves import concurrency_of, run_in_waves
 from vllm.inputs import tokens_input
-from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 
 
@@ -29,7 +29,7 @@ class Answerer:
         self.defaults = {**llm.model_config.get_diff_sampling_param()}
         if job.temperature is not None:
             self.defaults["temperature"] = job.temperature
-        self.concurrency = llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
+        self.concurrency = concurrency_of(llm)
         self.left_out: set[str] = set()
 
     def is_sampled(self, request: ChatRequest) -> bool:
@@ -37,28 +37,25 @@ class Answerer:
 
     def answer(self, requests: Iterable[tuple[int, ChatRequest]]) -> Iterator[Answer]:
         """Take a request only when there is room for it. Its number is its seed."""
-        engine, started = self.llm.llm_engine, self._start_each(requests)
         running: dict[str, SamplingParams] = {}
-        while True:
-            running.update(islice(started, self.concurrency - len(running)))
-            if not running:
-                return
-            for output in engine.step():
-                assert isinstance(output, RequestOutput)
-                if output.finished:
-                    name, prompt = output.request_id, output.prompt_token_ids or []
-                    yield Answer(int(name), prompt, running.pop(name), *output.outputs)
+        for output in run_in_waves(self.llm, self._start_each(requests, running)):
+            name, prompt = output.request_id, output.prompt_token_ids or []
+            yield Answer(int(name), prompt, running.pop(name), *output.outputs)
 
     def _start_each(
-        self, requests: Iterable[tuple[int, ChatRequest]]
-    ) -> Iterator[tuple[str, SamplingParams]]:
+        self,
+        requests: Iterable[tuple[int, ChatRequest]],
+        running: dict[str, SamplingParams],
+    ) -> Iterator[None]:
         for number, request in requests:
             try:
-                yield str(number), self._start(number, request)
+                running[str(number)] = self._start(number, request)
             except ValueError as error:
                 if not self.left_out:
                     print(f"\nLeaving out requests such as {error}", file=sys.stderr)
                 self.left_out.add(request.place)
+            else:
+                yield
 
     def _start(self, number: int, request: ChatRequest) -> SamplingParams:
         limit = min(

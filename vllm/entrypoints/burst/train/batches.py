@@ -22,15 +22,20 @@ def rounds(replies: Iterable[Reply], num_tokens: int) -> Iterator[list[Reply]]:
 def batches(
     examples: Sequence[Example], text_anchors: int, max_anchors: int, max_tokens: int
 ) -> list[list[Example]]:
-    """Replies of like length go together. Both limits count the padding."""
+    """Texts of like size go together. Both limits count the padding."""
+
+    def size(example: Example) -> tuple[int, int]:
+        return min(example.num_anchors, text_anchors), len(example.tokens)
+
     groups: list[list[Example]] = [[]]
     longest = 0
-    for example in sorted(examples, key=lambda each: each.num_anchors):
-        count, longest = len(groups[-1]) + 1, max(longest, len(example.tokens))
-        num_anchors = count * min(example.num_anchors, text_anchors)
-        if count > 1 and (num_anchors > max_anchors or count * longest > max_tokens):
+    for example in sorted(examples, key=size):
+        anchors, length = size(example)
+        count, longest = len(groups[-1]) + 1, max(longest, length)
+        is_full = count * anchors > max_anchors or count * longest > max_tokens
+        if count > 1 and is_full:
             groups.append([])
-            longest = len(example.tokens)
+            longest = length
         groups[-1].append(example)
     return groups
 

@@ -26,6 +26,8 @@ FROZEN = "embed_tokens.weight", "lm_head.weight", "d2t"
 STARTS_AT_ZERO = "bias", "kernel_projection.weight", "successor_codebook", "w2.weight"
 # A wrong draft scales its own weight in the loss, and the later drafts', by this.
 MISS_WEIGHT = 0.3
+# Smaller groups of blocks would leave the attention kernel's tiles partly empty.
+MIN_GROUP_ROWS = 256
 
 
 class BlockLearner(Learner):
@@ -81,9 +83,7 @@ class BlockLearner(Learner):
         texts = torch.arange(len(batch), device=self.device)[:, None, None]
 
         contexts = self.drafter.read(features * self.feature_scale)
-        hidden = self.drafter.run_blocks(
-            contexts, tokens, starts + places[..., 0], self.width
-        )
+        hidden = self._run_blocks(contexts, tokens, starts + places[..., 0])
         blocks = tokens[texts, starts[..., None] + places].flatten(0, 1)
         drafted, inside = (texts, places[..., 1:]), inside.flatten(0, 1)
         rows, shares = self.in_head(
@@ -96,6 +96,26 @@ class BlockLearner(Learner):
         if self.drafter.draft.confidence_inputs:
             loss = loss + self._confidence_loss(confidence_inputs, hits, inside)
         return Outcome(loss, num_anchors, (hits & inside).cumprod(1).sum())
+
+    def _run_blocks(
+        self, contexts: list[torch.Tensor], tokens: torch.Tensor, anchors: torch.Tensor
+    ) -> torch.Tensor:
+        """Run a text's blocks in groups, each with its own copy of the context.
+
+        Attention also computes its masked scores, and behind a short text most of
+        those are between different blocks.
+        """
+        num_texts, num_anchors = anchors.shape
+        rows = num_anchors * self.width
+        num_groups = max(rows // max(tokens.shape[1] // 2, MIN_GROUP_ROWS), 1)
+        padded = torch.cat([anchors, anchors[:, : -num_anchors % num_groups]], 1)
+        hidden = self.drafter.run_blocks(
+            [each.repeat_interleave(num_groups, 1) for each in contexts],
+            tokens.repeat_interleave(num_groups, 0),
+            padded.view(num_texts * num_groups, -1),
+            self.width,
+        )
+        return hidden.view(num_texts, -1, *hidden.shape[2:])[:, :num_anchors]
 
     def _score(
         self,

@@ -7,6 +7,9 @@ from typing import Any, cast
 
 from vllm import LLM, SamplingParams
 from vllm.entrypoints.burst.chat_request import ChatRequest
+from vllm.entrypoints.burst.train.waves import run_in_waves
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
 
 ONE_LINE = {"stop": ["\n", "?"], "include_stop_str_in_output": True}
 ONE_SENTENCE = {"stop": ["\n", "."], "min_tokens": 10}
@@ -125,18 +128,23 @@ def _write_texts(llm: LLM, count: int, rng: random.Random) -> dict[str, list[str
             # A chat template brings its own special tokens.
             if tokens := tokenizer.encode(lead + opening, add_special_tokens=not lead):
                 starts.append((name, opening))
-                prompts.append(tokens)
+                prompts.append(tokens_input(tokens))
                 params.append(
                     SamplingParams(
                         temperature=0.95,
                         top_p=0.97,
                         max_tokens=kind.max_tokens,
                         seed=rng.getrandbits(32),
+                        output_kind=RequestOutputKind.FINAL_ONLY,
                         **kind.sampling,
                     )
                 )
+    # The longest texts start first, so that the batch has a short tail.
+    order = sorted(range(len(starts)), key=lambda n: -KINDS[starts[n][0]].max_tokens)
+    add = llm.llm_engine.add_request
+    started = (add(str(n), prompts[n], params[n]) for n in order)
+    outputs = {int(each.request_id): each for each in run_in_waves(llm, started)}
     texts = defaultdict(list)
-    outputs = llm.generate(prompts, params, use_tqdm=False)
-    for (name, opening), output in zip(starts, outputs, strict=True):
-        texts[name].append((opening + output.outputs[0].text).strip())
+    for index, (name, opening) in enumerate(starts):
+        texts[name].append((opening + outputs[index].outputs[0].text).strip())
     return texts

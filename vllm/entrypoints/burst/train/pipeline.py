@@ -40,6 +40,7 @@ from vllm.entrypoints.burst.train.reply_log import ReplyLog
 from vllm.entrypoints.burst.train.sizing import (
     Sizes,
     count_training_gpus,
+    graph_every_decode,
     with_training_defaults,
 )
 from vllm.entrypoints.burst.train.trainer import Trainer
@@ -163,6 +164,7 @@ def _train(
     arguments.worker_extension_cls = WORKER_EXTENSION
     arguments.per_request_spec_decode_metrics = "none"
     arguments.disable_log_stats = True
+    graph_every_decode(arguments)
     with engines.running(arguments) as llm:
         answerer, seconds = Answerer(llm, job), 60 * job.minutes
         if prompts is None and not workspace.own_prompts.exists():

@@ -28,6 +28,8 @@ from vllm.entrypoints.burst.train.workspace import Workspace
 MAX_EPOCHS = 6
 # The learning curve has this many points, but no two within a few steps.
 NUM_POINTS, MIN_STEPS_A_POINT = 10, 20
+# A large draft gets fewer points, so that saving it takes about this share of the run.
+SAVING_SHARE = 0.1
 # The learning rate rises for this many steps, or this part of a short run.
 WARM_UP_STEPS, WARM_UP_SHARE = 20, 0.2
 # The learning rate falls to zero over this last part of the run.
@@ -49,6 +51,7 @@ class Trainer:
         log: ReplyLog,
         validation_log: ReplyLog,
     ):
+        sizes = sizes.for_replies(log.num_anchors)
         self.draft, self.sizes, self.source = draft, sizes, source
         self.workspace, self.log = workspace, log
         refuse_empty(self.log, "training")
@@ -96,8 +99,8 @@ class Trainer:
                     progress.is_finished = done == 1
                     since = progress.num_steps - progress.curve[-1]["num_steps"]
                     if done == 1 or (done >= next_point and since >= MIN_STEPS_A_POINT):
-                        self._checkpoint()
-                        next_point = done + 1 / NUM_POINTS
+                        saving = self._checkpoint() / seconds
+                        next_point = done + max(1 / NUM_POINTS, saving / SAVING_SHARE)
                     length = progress.curve[-1]["acceptance_length"]
                     bar.set_postfix_str(
                         f"acceptance length {length:.2f}", refresh=False
@@ -163,14 +166,16 @@ class Trainer:
         accepted = sum(float(each.num_accepted) for each in outcomes)
         return loss / total, 1 + accepted / total
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self) -> float:
+        """Add a point to the curve, and give the seconds that saving took."""
         progress = self.progress
         loss, length = self._validate()
-        weights = self.learner.export()
+        began, weights = time.monotonic(), self.learner.export()
         progress.add_point(loss, length)
         if progress.merit > Progress.load(self.workspace.best_weights).merit:
             progress.save(self.workspace.best_weights, weights)
         progress.save(self.workspace.latest_weights, weights)
+        return time.monotonic() - began
 
     def _default_rate(self) -> float:
         """Tuning scales it by the weights' size, which differs between trainers."""
