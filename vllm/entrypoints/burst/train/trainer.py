@@ -1,15 +1,12 @@
 """The training loop. It ends by the clock, or when the replies are used up."""
 
 import math
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from random import Random
-from typing import Any, cast
 
 import torch
 from safetensors.torch import load_file
-from speculators.train.optimizers import split_named_params_for_muon
 from tqdm import tqdm
 
 from vllm.entrypoints.burst.train import batches
@@ -17,6 +14,7 @@ from vllm.entrypoints.burst.train.drafts import Draft
 from vllm.entrypoints.burst.train.features import Example, FeatureSource
 from vllm.entrypoints.burst.train.job import Job
 from vllm.entrypoints.burst.train.learner import Outcome, run_batch
+from vllm.entrypoints.burst.train.optimizers import Recipe
 from vllm.entrypoints.burst.train.progress import Progress
 from vllm.entrypoints.burst.train.replicas import Batch, Replicas, Setup
 from vllm.entrypoints.burst.train.replies import BY_THE_CLOCK, refuse_empty
@@ -34,9 +32,6 @@ SAVING_SHARE = 0.1
 WARM_UP_STEPS, WARM_UP_SHARE = 20, 0.2
 # The learning rate falls to zero over this last part of the run.
 DECAY_SHARE = 0.7
-# A new draft's learning rate is this, divided by the root of its hidden size.
-BASE_RATE = 0.07
-NEW_HEAD_RATE = 1e-3
 
 
 class Trainer:
@@ -73,9 +68,10 @@ class Trainer:
                 "too. Try another --dtype, with another --out."
             )
         self.learner.even_out_features(self.validation, not (draft.original or trained))
-        rate = job.learning_rate or self.progress.learning_rate or self._default_rate()
+        recipe = Recipe(draft, self.learner, log.num_anchors)
+        rate = job.learning_rate or self.progress.learning_rate or recipe.default_rate()
         self.progress.learning_rate, self.progress.minutes = rate, job.minutes
-        self.optimizers = self._make_optimizers(rate)
+        self.optimizers = recipe.optimizers(rate)
         setup = Setup(draft, self.log, sizes.text_anchors, seed)
         replicas.set_up(setup, tables, self.learner)
 
@@ -176,36 +172,3 @@ class Trainer:
             progress.save(self.workspace.best_weights, weights)
         progress.save(self.workspace.latest_weights, weights)
         return time.monotonic() - began
-
-    def _default_rate(self) -> float:
-        """Tuning scales it by the weights' size, which differs between trainers."""
-        weights = self.learner.weights
-        rate = BASE_RATE / math.sqrt(len(weights["norm.weight"]))
-        if self.draft.original is None:
-            return rate
-        sizes = [float(x.detach().std()) for n, x in weights.items() if "_proj.w" in n]
-        return rate * statistics.median(sizes)
-
-    def _make_optimizers(self, rate: float) -> list[torch.optim.Optimizer]:
-        """Muon learns a new draft sooner. Tuning takes AdamW's much cheaper steps."""
-        weights = self.learner.weights
-        adam: dict[str, Any] = dict(betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-        if self.draft.original is None:
-            matrices, rest = split_named_params_for_muon(cast(Any, self.learner))
-            return [
-                torch.optim.Muon(
-                    matrices, rate, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"
-                ),
-                torch.optim.AdamW(rest, rate, **adam),
-            ]
-        # A new head learns faster than the backbone under it. Its convolutions do not.
-        known = self.draft.original_tensors()
-        head = [n for n in weights if n not in known and not n.startswith("layers.")]
-        groups: list[dict[str, Any]] = [
-            {"params": [x for name, x in weights.items() if name not in head]},
-            {
-                "params": [weights[name] for name in head],
-                "lr": max(rate, NEW_HEAD_RATE),
-            },
-        ]
-        return [torch.optim.AdamW(groups, rate, **adam)]
