@@ -94,12 +94,12 @@ def least_bytes(llm):
     return total * speculator.num_speculative_steps
 
 
-def memory(llm):
-    """MiB beside the KV cache."""
+def costs(llm):
+    """MiB beside the KV cache, and seconds of start-up."""
     torch.cuda.empty_cache()
     sizes = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     cache = llm.llm_engine.vllm_config.cache_config.kv_cache_memory_bytes
-    return [(size - cache) / 2**20 for size in sizes]
+    return [*((size - cache) / 2**20 for size in sizes), *llm.start_up]
 
 
 def compare(report, name, engines, rounds):
@@ -119,10 +119,21 @@ def compare(report, name, engines, rounds):
         ):
             samples += engine.call(time_steps, *arguments)["draft"]
         add(f"B={count}, context {context}", map(median, times), "ms", floor=floor)
-    cases = "weights and buffers", "reserved with graphs"
-    figures = zip(*(engine.call(memory) for engine in engines), strict=True)
-    for case, each in zip(cases, figures, strict=True):
-        add(case, each, "MiB")
+    rows = {"weights and buffers": "MiB", "reserved with graphs": "MiB"}
+    rows |= {"the engine's start-up": "s", "the speculator's start-up": "s"}
+    figures = zip(*(engine.call(costs) for engine in engines), strict=True)
+    for (case, unit), each in zip(rows.items(), figures, strict=True):
+        add(case, each, unit)
+
+
+def compare_restarts(report, name, arguments):
+    """A first start compiles kernels, and every later one finds them cached."""
+    for _ in range(2):
+        engines = start_sides(name, arguments, tuned=False)
+        figures = [engine.call(costs)[2] for engine in engines]
+        for engine in engines:
+            engine.close()
+    report.add(f"{name}, the engine's second start-up", *figures, "s")
 
 
 def main():
@@ -134,14 +145,20 @@ def main():
         default=True,
         help="time stock with its own draft quantization too",
     )
+    parser.add_argument(
+        "--restarts", action="store_true", help="time only a second start-up"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         jobs = {
             name: pairings.arguments_of(CASES[name], args.configs, home, CHANGES)
             for name in args.only
         }
-        report = Report("draft", partial=len(jobs) < len(CASES))
+        report = Report("draft", partial=args.restarts or len(jobs) < len(CASES))
         for name, arguments in jobs.items():
+            if args.restarts:
+                compare_restarts(report, name, arguments)
+                continue
             engines = start_sides(name, arguments, args.stock_fp8)
             compare(report, name, engines, args.rounds)
             for engine in engines:
