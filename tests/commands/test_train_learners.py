@@ -20,6 +20,7 @@ from vllm.entrypoints.burst.train import batches, block_learner, features
 from vllm.entrypoints.burst.train.drafts import open_draft
 from vllm.entrypoints.burst.train.features import Example, Tables
 from vllm.entrypoints.burst.train.job import Job
+from vllm.entrypoints.burst.train.optimizers import Recipe
 from vllm.entrypoints.burst.train.reply_log import Reply, ReplyLog
 
 SINKS = {"dflash_config.attention_sink_bias": True}
@@ -146,6 +147,25 @@ def test_groups_of_blocks_change_no_gradient(target, model, draft, monkeypatch):
         results.append(torch.cat([x.grad.flatten() for x in learner.weights.values()]))
     assert sizes == [(3, 22), (3 * 8, 3)]
     assert relative_error(*results) < 1e-3
+
+
+def test_tuning_on_plenty_of_replies_takes_muon_at_a_higher_rate(target, model, draft):
+    headed = opened(target, draft, "dspark")
+    learner, enough = learner_of(headed, model), headed.num_parameters // 20 + 1
+    few, plenty = (Recipe(headed, learner, count) for count in (enough - 2, enough))
+    assert plenty.default_rate() == pytest.approx(3 * few.default_rate())
+    for recipe, kind in (few, torch.optim.AdamW), (plenty, torch.optim.Muon):
+        settings = [
+            (id(weight), (type(optimizer), group["lr"]))
+            for optimizer in recipe.optimizers(1e-5)
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        ]
+        assert len(settings) == len(learner.weights)
+        of = {name: dict(settings)[id(x)] for name, x in learner.weights.items()}
+        assert of["layers.0.mlp.up_proj.weight"] == (kind, 1e-5)
+        assert of["norm.weight"] == (torch.optim.AdamW, 1e-5)
+        assert of["markov_head.markov_w2.weight"] == (torch.optim.AdamW, 1e-3)
 
 
 @pytest.mark.parametrize("method", ["dflash2", "dspark"])

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from tqdm import tqdm
 
+from vllm.config import CompilationMode
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst import engines
 from vllm.entrypoints.burst.acceptance import Acceptance
@@ -227,6 +228,9 @@ def _measure(
     print(f"Starting the target with {label}...", file=sys.stderr)
     limit = min(arguments.max_num_seqs or MEASURED_REQUESTS, MEASURED_REQUESTS)
     arguments = replace(arguments, max_num_seqs=limit, disable_log_stats=False)
+    # Compiling would take minutes, and speed is not measured.
+    if arguments.compilation_config.mode is None:
+        arguments.compilation_config.mode = CompilationMode.NONE
     with engines.running(arguments) as llm:
         earlier = read_acceptance(llm)
         answers = Answerer(llm, job).answer(enumerate(prompts.held_out))
