@@ -35,7 +35,7 @@ from vllm.entrypoints.burst.train.progress import Progress
 from vllm.entrypoints.burst.train.prompts import Prompts
 from vllm.entrypoints.burst.train.replicas import Replicas
 from vllm.entrypoints.burst.train.reply_log import Reply
-from vllm.entrypoints.burst.train.trainer import Trainer
+from vllm.entrypoints.burst.train.trainer import MIN_STEPS_A_POINT, Trainer
 
 pytestmark = pytest.mark.slow
 SMALL = dict(
@@ -254,6 +254,8 @@ def test_a_new_eagle3_draft_from_the_targets_own_prompts(train, tmp_path, monkey
     monkeypatch.setattr(own_prompts, "KINDS", short)
     monkeypatch.setattr("vllm.entrypoints.burst.train.reply_log.MAX_LOG_BYTES", 2000)
     monkeypatch.setattr("vllm.entrypoints.burst.train.new_configs.EAGLE_VOCAB_SIZE", 64)
+    # Saving once then takes more than its share, which leaves only the last point.
+    monkeypatch.setattr("vllm.entrypoints.burst.train.trainer.SAVING_SHARE", 1e-9)
     status, printed = train(
         "--method=eagle3", "--temperature=0", "--spec-tokens=4", "--json"
     )
@@ -263,7 +265,9 @@ def test_a_new_eagle3_draft_from_the_targets_own_prompts(train, tmp_path, monkey
     record = json.loads(printed.out)
     assert status == 0 and record["prompts"] == "the target's own"
     assert record["after"]["tokens_a_step"] > 3
-    assert record["curve"][-1]["acceptance_length"] > 3
+    _, saved, last = record["curve"]
+    assert last["acceptance_length"] > 3
+    assert last["num_steps"] > saved["num_steps"] + 2 * MIN_STEPS_A_POINT
 
 
 def test_the_measurement_covers_stop_strings_and_counts_what_it_served(target, draft):

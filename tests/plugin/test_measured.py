@@ -9,7 +9,6 @@ import pytest
 from benchmarks.report import RESULTS
 from vllm.model_executor.layers.burst import measured
 
-
 # A speed-up differs by this much between runs, which should not change a default.
 NOISE = 0.01
 

@@ -19,8 +19,8 @@ MAX_MODEL_LEN = 8192
 # so they grow once a pass over the replies would take more than STEPS_AN_EPOCH.
 MIN_ANCHORS, MAX_ANCHORS, STEPS_AN_EPOCH = 1024, 4096, 256
 CPU_ANCHORS = 256
-# More anchors in a text would spread the cost of its prefill further, but attention
-# among their blocks grows with the square.
+# More anchors in a text would spread the cost of its prefill further, but would leave
+# a step with fewer texts.
 TEXT_ANCHORS = 128
 FEW_REQUESTS, MANY_REQUESTS = 32, 1024
 
