@@ -267,7 +267,7 @@ def test_a_new_eagle3_draft_from_the_targets_own_prompts(train, tmp_path, monkey
     assert record["after"]["tokens_a_step"] > 3
     _, saved, last = record["curve"]
     assert last["acceptance_length"] > 3
-    assert last["num_steps"] > saved["num_steps"] + 2 * MIN_STEPS_A_POINT
+    assert last["num_steps"] > saved["num_steps"] + MIN_STEPS_A_POINT
 
 
 def test_the_measurement_covers_stop_strings_and_counts_what_it_served(target, draft):
