@@ -6,7 +6,7 @@ import pytest
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.burst.train import waves
-from vllm.entrypoints.burst.train.sizing import Sizes, graph_every_decode
+from vllm.entrypoints.burst.train.sizing import Sizes, capture_all_decode_batches
 from vllm.outputs import RequestOutput
 
 
@@ -69,5 +69,5 @@ def test_a_step_grows_with_the_replies(num_gpus, most, reply_tokens, wanted):
 )
 def test_every_decode_has_a_graph_unless_the_user_chose_sizes(target, flags, wanted):
     arguments = EngineArgs(target, **flags)
-    graph_every_decode(arguments)
+    capture_all_decode_batches(arguments)
     assert arguments.compilation_config.max_decode_cudagraph_capture_requests == wanted

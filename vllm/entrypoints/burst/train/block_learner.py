@@ -160,7 +160,11 @@ class BlockLearner(Learner):
     def _confidence_loss(
         self, inputs: torch.Tensor, hits: torch.Tensor, inside: torch.Tensor
     ) -> torch.Tensor:
-        """Its weights must not depend on the hits, or it would be overconfident."""
+        """Train DSpark's confidence head to predict whether each draft is right.
+
+        Positions have fixed weights here. `position_weights` favours the hits, which
+        would make the head overconfident.
+        """
         confidence = F.linear(
             inputs[..., : self.drafter.draft.confidence_inputs].detach(),
             *(self.weights[f"confidence_head.proj.{n}"] for n in ("weight", "bias")),

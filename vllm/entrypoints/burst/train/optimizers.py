@@ -13,18 +13,18 @@ from vllm.entrypoints.burst.train.learner import Learner
 # A new draft's learning rate is this, divided by the root of its hidden size.
 BASE_RATE = 0.07
 NEW_HEAD_RATE = 1e-3
-# With a reply token for this many parameters, tuning can move the weights further. It
-# then takes Muon, at this multiple of the rate.
-PARAMETERS_A_TOKEN, MUON_RATE_FACTOR = 20, 3
+# Tuning takes Muon once the draft has at most this many parameters for each token of
+# the replies. It then risks less overfitting, and multiplies its rate by this factor.
+MAX_PARAMETERS_PER_TOKEN, MUON_RATE_FACTOR = 20, 3
 
 
 class Recipe:
-    """Muon learns more from each step, and AdamW's steps are much cheaper."""
+    """A new draft takes Muon. So does tuning, if there are many reply tokens."""
 
     def __init__(self, draft: Draft, learner: Learner, num_tokens: int):
         self.draft, self.learner, self.is_new = draft, learner, draft.original is None
-        has_plenty = num_tokens * PARAMETERS_A_TOKEN >= draft.num_parameters
-        self.takes_muon = self.is_new or has_plenty
+        has_many_tokens = draft.num_parameters <= MAX_PARAMETERS_PER_TOKEN * num_tokens
+        self.takes_muon = self.is_new or has_many_tokens
 
     def default_rate(self) -> float:
         """Tuning scales it by the weights' size, which differs between trainers."""
@@ -37,8 +37,10 @@ class Recipe:
         return rate * statistics.median(sizes) * factor
 
     def optimizers(self, rate: float) -> list[torch.optim.Optimizer]:
-        rest, made = dict(self.learner.weights), list[torch.optim.Optimizer]()
-        head = [rest.pop(name) for name in self._new_head()]
+        """Each weight is in one group: a new head, Muon's matrices, or the rest."""
+        made: list[torch.optim.Optimizer] = []
+        rest = dict(self.learner.weights)
+        head = [rest.pop(name) for name in self._names_in_new_head()]
         if self.takes_muon:
             named, _ = split_named_params_for_muon(cast(Any, self.learner))
             matrices = [rest.pop(name) for name, _ in named if name in rest]
@@ -53,8 +55,11 @@ class Recipe:
         adam = torch.optim.AdamW(groups, rate, (0.9, 0.95), weight_decay=0, fused=True)
         return [*made, adam]
 
-    def _new_head(self) -> list[str]:
-        """It learns faster than the backbone under it. Its convolutions do not."""
+    def _names_in_new_head(self) -> list[str]:
+        """A head that tuning adds needs a higher rate than the trained backbone.
+
+        DFlash2's convolutions are new too, but they are part of the backbone's layers.
+        """
         if self.is_new:
             return []
         known, names = self.draft.original_tensors(), self.learner.weights

@@ -40,8 +40,8 @@ from vllm.entrypoints.burst.train.replicas import replicas_on
 from vllm.entrypoints.burst.train.reply_log import ReplyLog
 from vllm.entrypoints.burst.train.sizing import (
     Sizes,
+    capture_all_decode_batches,
     count_training_gpus,
-    graph_every_decode,
     with_training_defaults,
 )
 from vllm.entrypoints.burst.train.trainer import Trainer
@@ -165,7 +165,7 @@ def _train(
     arguments.worker_extension_cls = WORKER_EXTENSION
     arguments.per_request_spec_decode_metrics = "none"
     arguments.disable_log_stats = True
-    graph_every_decode(arguments)
+    capture_all_decode_batches(arguments)
     with engines.running(arguments) as llm:
         answerer, seconds = Answerer(llm, job), 60 * job.minutes
         if prompts is None and not workspace.own_prompts.exists():

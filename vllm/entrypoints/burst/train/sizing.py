@@ -22,7 +22,9 @@ CPU_ANCHORS = 256
 # More anchors in a text would spread the cost of its prefill further, but would leave
 # a step with fewer texts.
 TEXT_ANCHORS = 128
-FEW_REQUESTS, MANY_REQUESTS = 32, 1024
+FEW_REQUESTS = 32
+# This is the default `max_num_seqs` of vLLM's `LLM` class on its largest cards.
+MANY_REQUESTS = 1024
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Sizes:
         return min(TEXT_ANCHORS, self.step_anchors // 4)
 
     def for_replies(self, num_anchors: int) -> Self:
+        """Shrink the step if the replies, which have `num_anchors` in all, are few."""
         wanted = max(MIN_ANCHORS, num_anchors // STEPS_AN_EPOCH)
         share = _share_of_each_gpu(wanted, self.num_gpus)
         return replace(self, step_anchors=min(self.step_anchors, share))
@@ -105,8 +108,8 @@ def with_training_defaults(arguments: EngineArgs, target: ModelConfig) -> Engine
     return arguments
 
 
-def graph_every_decode(arguments: EngineArgs) -> None:
-    """vLLM's own graphs stop at 512 requests, and replies are written with more."""
+def capture_all_decode_batches(arguments: EngineArgs) -> None:
+    """Extend vLLM's CUDA graphs to `max_num_seqs`, unless the user chose sizes."""
     config = arguments.compilation_config
     users_sizes = (
         arguments.cudagraph_capture_sizes,

@@ -6,7 +6,7 @@ from itertools import islice
 from vllm import LLM
 from vllm.outputs import RequestOutput
 
-# New requests wait until this share of the engine's places is free.
+# New requests start together, as a wave, once this share of `max_num_seqs` is free.
 WAVE_SHARE = 1 / 8
 
 
