@@ -9,13 +9,10 @@ import pytest
 from benchmarks.report import RESULTS
 from vllm.model_executor.layers.burst import measured
 
-# A speed-up differs by this much between runs, which should not change a default.
-NOISE = 0.01
 
-
-def most_rows(rows, side, margin):
+def most_rows(rows, side):
     wins = takewhile(
-        lambda row: row[side] and row["baseline"] / row[side] >= margin, rows
+        lambda row: row[side] and row["baseline"] / row[side] >= measured.MARGIN, rows
     )
     return max((row["rows"] for row in wins), default=0)
 
@@ -24,15 +21,11 @@ def most_rows(rows, side, margin):
     ("name", "table"), [("linear", measured.LINEAR), ("moe", measured.EXPERTS)]
 )
 def test_the_tables_are_those_of_the_results(name, table):
-    results = json.loads((RESULTS / f"{name}.json").read_text())
-    by_shape = groupby(results["rows"], lambda row: tuple(row["shape"]))
-    found = {shape: list(rows) for shape, rows in by_shape}
-    assert (results["device"], found.keys()) == (measured.CARD, table.keys())
-    margins = measured.MARGIN * (1 + NOISE), measured.MARGIN * (1 - NOISE)
-    for shape, rows in found.items():
-        for side, chosen in zip(("burst", "triton"), table[shape], strict=True):
-            least, most = (most_rows(rows, side, margin) for margin in margins)
-            assert least <= chosen <= most, (shape, side)
+    results, found = json.loads((RESULTS / f"{name}.json").read_text()), {}
+    for shape, rows in groupby(results["rows"], lambda row: tuple(row["shape"])):
+        rows = list(rows)
+        found[shape] = most_rows(rows, "burst"), most_rows(rows, "triton")
+    assert (results["device"], found) == (measured.CARD, table)
 
 
 @pytest.mark.parametrize(

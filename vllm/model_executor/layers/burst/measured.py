@@ -26,7 +26,7 @@ LINEAR = {
 }
 # The key is the format, the experts a token, and the hidden and intermediate size.
 EXPERTS = {
-    ("MXFP4_FOR_FP8", 6, 4096, 1024): (8, 2),
+    ("MXFP4_FOR_FP8", 6, 4096, 1024): (6, 2),
     ("MXFP4", 8, 6144, 256): (8, 8),
     ("NVFP4", 8, 2048, 512): (8, 6),
     ("FP8_BLOCKS", 8, 2048, 512): (8, 0),
