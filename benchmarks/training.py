@@ -141,7 +141,7 @@ def tune_large(args, report, home):
     flags = ["--data", data, "--draft", draft, "--held-out", 16, "--load-format=dummy"]
     flags += ["--tokenizer", args.target, "--language-model-only"]
     flags += ["--additional-config", json.dumps(HYBRID["additional_config"])]
-    minutes = 3 * args.time_scale
+    minutes = 1.5 * args.time_scale
     record, details = train(target, home / "out", minutes, *flags, *args.engine_flags)
     last = record["curve"][-1]
     report.add(

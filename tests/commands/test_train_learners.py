@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -52,16 +54,13 @@ def example(model, draft, text, prompt_length):
     states = model(tokens[None, :-1], output_hidden_states=True).hidden_states
     tapped = torch.cat([states[n][0] for n in draft.taps.layers], 1)
     reply = tokens[prompt_length:, None]
-    return Example(tokens, prompt_length, tapped, reply, torch.ones_like(reply).float())
+    shares, anchors = torch.ones_like(reply).float(), range(len(reply) - 1)
+    return Example(tokens, prompt_length, tapped, reply, shares, anchors)
 
 
 def batch_of(model, draft):
     texts = zip(tiny.prompts(40, 13, 27), (20, 10, 4), strict=True)
     return [example(model, draft, *each) for each in texts]
-
-
-def run(learner, batch):
-    return learner.run(batch, 64, torch.Generator().manual_seed(0))
 
 
 def z_lab(save, **changes):
@@ -92,12 +91,7 @@ def test_it_accepts_what_the_authors_model_drafts(target, model, tmp_path, name)
             drafts[index] = int(scores[index].topk(2).indices[int(index == num_right)])
         batch.append(example(model, draft, text + drafts, len(text) - 1))
     learner.even_out_features(batch, is_new=False)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "vllm.entrypoints.burst.train.block_learner._choose_anchors",
-            lambda available, *_: torch.zeros_like(available),
-        )
-        outcome = run(learner, batch)
+    outcome = learner.run([replace(each, anchors=range(1)) for each in batch])
     assert (outcome.num_anchors, outcome.num_accepted) == (2, 3 + 5)
     outcome.loss.backward()
     assert all(weight.grad.any() for weight in learner.weights.values())
@@ -121,12 +115,23 @@ def test_padding_changes_no_texts_loss(target, model, tmp_path, monkeypatch):
     monkeypatch.setattr(block_learner, "MISS_WEIGHT", 1)
     depths = [torch.arange(len(each.candidates)).clamp(max=7) for each in batch]
     weights = [(each * (each + 1) / 2).sum() for each in depths]
-    apart = sum(run(learner, [e]).loss * w for e, w in zip(batch, weights, strict=True))
-    together = run(learner, batch)
+    apart = sum(learner.run([e]).loss * w for e, w in zip(batch, weights, strict=True))
+    together = learner.run(batch)
     assert together.num_anchors == 19 + 2 + 22
     assert relative_error(together.loss.data, apart.data / sum(weights)) < 1e-3
     together.loss.backward()
     assert all(learner.weights[name].grad.all() for name in sinks)
+
+
+def test_a_split_reply_has_the_drafts_of_the_whole(target, model, draft, monkeypatch):
+    opened_draft = opened(target, draft)
+    learner, texts = learner_of(opened_draft, model), batch_of(model, opened_draft)
+    monkeypatch.setattr(block_learner, "_weighted_mean", lambda x, w: (x * w).sum())
+    parts = [*map(learner.run, batches.batches(texts, 5, 20, 1000))]
+    whole = learner.run(texts)
+    assert len(parts) == 5
+    assert sum(each.num_anchors for each in parts) == whole.num_anchors
+    assert relative_error(sum(each.loss.data for each in parts), whole.loss.data) < 1e-3
 
 
 def test_groups_of_blocks_change_no_gradient(target, model, draft, monkeypatch):
@@ -143,7 +148,7 @@ def test_groups_of_blocks_change_no_gradient(target, model, draft, monkeypatch):
     for least_rows in (1000, 1):
         monkeypatch.setattr(block_learner, "MIN_GROUP_ROWS", least_rows)
         learner = learner_of(opened_draft, model)
-        run(learner, batch).loss.backward()
+        learner.run(batch).loss.backward()
         results.append(torch.cat([x.grad.flatten() for x in learner.weights.values()]))
     assert sizes == [(3, 22), (3 * 8, 3)]
     assert relative_error(*results) < 1e-3
@@ -182,12 +187,12 @@ def test_a_new_head_starts_idle_and_learns(target, model, draft, tmp_path, metho
     assert not learner.drafter.bigram_head(after).following.any()
 
     head = [x for name, x in learner.weights.items() if name not in drafters[0].tensors]
-    optimizer, first = torch.optim.Adam(head, 3e-2), run(learner, batch)
+    optimizer, first = torch.optim.Adam(head, 3e-2), learner.run(batch)
     for _ in range(8):
         optimizer.zero_grad()
-        run(learner, batch).loss.backward()
+        learner.run(batch).loss.backward()
         optimizer.step()
-    assert run(learner, batch).num_accepted > first.num_accepted + 10
+    assert learner.run(batch).num_accepted > first.num_accepted + 10
     headed.write(tmp_path / "out", learner.export())
     assert opened(target, tmp_path / "out").wiring.draft == headed.wiring.draft
 
@@ -234,7 +239,7 @@ def test_eagle3_learns_from_the_drafts_of_an_engine(predictable_pair, tmp_path):
             weights += [math.exp(-k / 4) for k in range(len(labels))]
             hits = scores.argmax(1) == torch.tensor(labels)
             num_accepted += int(hits.cumprod(0).sum())
-    outcome = run(learner_of(draft, model), batch)
+    outcome = learner_of(draft, model).run(batch)
     assert (
         outcome.num_anchors == 3 + 2 + 5 and outcome.num_accepted == num_accepted >= 6
     )
@@ -257,9 +262,7 @@ def test_eagle3_opens_in_its_authors_format(target, model, tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     assert "d2t" not in tensors  # vLLM would refuse it, since the head is whole.
     again, batch = opened(target, folder), batch_of(model, new)
-    losses = [
-        run(each, batch).loss.data for each in (learner_of(again, model), learner)
-    ]
+    losses = [each.run(batch).loss.data for each in (learner_of(again, model), learner)]
     assert again.taps == new.taps and relative_error(*losses) < 1e-2
 
     torch.save(tensors | {"fc.weight": torch.ones(2)}, folder / "pytorch_model.bin")
@@ -289,26 +292,35 @@ def test_each_reply_teaches_its_own_sampling():
     assert tokens[:, 0].tolist() == [77, 0, 0, 0]
 
 
-def test_batches_keep_their_limits_and_every_text():
-    def text(prompt, reply):
-        return Example(
-            torch.ones(prompt + reply), prompt, None, torch.ones(reply), None
-        )
+def blank_text(prompt, reply):
+    return Example(torch.ones(prompt + reply), prompt, *[None] * 3, range(reply - 1))
 
-    texts = [text(3 + 7 * n % 50, 2 + n) for n in range(40)] + [text(500, 9)]
+
+def test_long_texts_share_at_most_one_batch_with_short_ones():
+    texts = [blank_text(900 if n % 4 == 0 else 20, 30 + n) for n in range(16)]
+    groups = batches.batches(texts, 64, 4 * 44, 10_000)
+    kinds = [{each.prompt_length for each in group} for group in groups]
+    assert len(kinds) == 4 and kinds.count({20, 900}) <= 1
+
+
+def test_batches_keep_their_limits_and_every_anchor():
+    def anchors_of(texts):
+        return Counter((id(each.tokens), n) for each in texts for n in each.anchors)
+
+    texts = [blank_text(3 + 7 * n % 50, 2 + n) for n in range(40)]
+    texts.append(blank_text(600, 9))
     groups = batches.batches(texts, 16, 64, 200)
-    assert sorted(id(each) for group in groups for each in group) == sorted(
-        map(id, texts)
-    )
+    assert anchors_of(each for group in groups for each in group) == anchors_of(texts)
+    for group in groups:
+        most = max(each.num_anchors for each in group)
+        assert most <= 16 and len(group) * most <= 64
+        assert len({id(each.tokens) for each in group}) == len(group)
     for group in (group for group in groups if len(group) > 1):
         assert len(group) * max(len(each.tokens) for each in group) <= 200
-        assert len(group) * min(16, max(each.num_anchors for each in group)) <= 64
-    assert len(groups) < 20
+    assert len(groups) < sum(map(len, groups)) / 2
 
     joined = batches.joined_batches(texts, 64, 200)
-    assert sorted(id(each) for group in joined for each in group) == sorted(
-        map(id, texts)
-    )
+    assert anchors_of(each for group in joined for each in group) == anchors_of(texts)
     for group in (group for group in joined if len(group) > 1):
         assert sum(len(each.tokens) for each in group) <= 200
         assert sum(each.num_anchors for each in group) <= 64

@@ -34,12 +34,12 @@ def test_a_step_has_the_gradient_of_one_rank(target, model, tmp_path):  # noqa: 
     weights, ours, theirs = [*learner.weights.values()], texts[:1], texts[1:]
 
     def loss(batch):
-        return run_batch(learner, batch, 64, torch.Generator()).loss
+        return run_batch(learner, batch).loss
 
     on_gpu = DEVICE.type == "cuda"
     devices = [torch.device("cuda", n) if on_gpu else DEVICE for n in range(2)]
     with replicas_on(devices) as replicas:
-        replicas.set_up(Setup(draft, log, 64, 0), tables, learner)
+        replicas.set_up(Setup(draft, log), tables, learner)
         for _ in range(2):  # The second step has new weights.
             wanted = torch.autograd.grad((loss(ours) + loss(theirs)) / 2, weights)
             replicas.start_step(learner, [theirs])

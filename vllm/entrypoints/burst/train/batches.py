@@ -1,9 +1,15 @@
 """Groups replies into rounds for the engine, and examples into batches."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from vllm.entrypoints.burst.train.features import Example
 from vllm.entrypoints.burst.train.reply_log import Reply
+
+# Texts are sorted into those under this many tokens, under twice as many, and so on.
+SHORT_TEXT = 512
 
 
 def rounds(replies: Iterable[Reply], num_tokens: int) -> Iterator[list[Reply]]:
@@ -22,20 +28,39 @@ def rounds(replies: Iterable[Reply], num_tokens: int) -> Iterator[list[Reply]]:
 def batches(
     examples: Sequence[Example], text_anchors: int, max_anchors: int, max_tokens: int
 ) -> list[list[Example]]:
-    """Texts of like size go together. Both limits count the padding."""
+    """Use every anchor once. Both of a batch's limits count the padding.
 
-    def size(example: Example) -> tuple[int, int]:
-        return min(example.num_anchors, text_anchors), len(example.tokens)
+    A reply with over `text_anchors` is split into parts, which go to different batches.
+    """
+    by_part = defaultdict(list)
+    for example in examples:
+        num_parts = math.ceil(example.num_anchors / text_anchors)
+        for part in range(num_parts):
+            anchors = example.anchors[part::num_parts]
+            by_part[part].append(replace(example, anchors=anchors))
+    return [
+        batch
+        for parts in by_part.values()
+        for batch in _group_by_size(parts, max_anchors, max_tokens)
+    ]
+
+
+def _group_by_size(
+    examples: Sequence[Example], max_anchors: int, max_tokens: int
+) -> list[list[Example]]:
+    def size(example: Example) -> tuple[int, int, int]:
+        length = len(example.tokens)
+        return (length // SHORT_TEXT).bit_length(), example.num_anchors, length
 
     groups: list[list[Example]] = [[]]
-    longest = 0
+    most = longest = 0
     for example in sorted(examples, key=size):
-        anchors, length = size(example)
-        count, longest = len(groups[-1]) + 1, max(longest, length)
-        is_full = count * anchors > max_anchors or count * longest > max_tokens
-        if count > 1 and is_full:
+        _, anchors, length = size(example)
+        count = len(groups[-1]) + 1
+        most, longest = max(most, anchors), max(longest, length)
+        if count > 1 and (count * most > max_anchors or count * longest > max_tokens):
             groups.append([])
-            longest = length
+            most, longest = anchors, length
         groups[-1].append(example)
     return groups
 

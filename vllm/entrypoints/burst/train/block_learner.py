@@ -63,9 +63,7 @@ class BlockLearner(Learner):
         )
         super().__init__(weights, self.drafter.head_tokens, len(tables.head))
 
-    def run(
-        self, batch: Sequence[Example], max_anchors: int, generator: torch.Generator
-    ) -> Outcome:
+    def run(self, batch: Sequence[Example]) -> Outcome:
         tokens, features, candidates, probabilities = (
             pad_sequence([getattr(each, name) for each in batch], batch_first=True)
             for name in ("tokens", "features", "candidates", "probabilities")
@@ -73,8 +71,13 @@ class BlockLearner(Learner):
         starts, lengths = torch.tensor(
             [(each.prompt_length, len(each.candidates)) for each in batch]
         ).T[..., None]
+        # The padding's anchors lie beyond every reply.
+        anchors = pad_sequence(
+            [torch.tensor(each.anchors) for each in batch],
+            batch_first=True,
+            padding_value=tokens.shape[1],
+        )
         # `places` has each block's anchor and drafts, counted from the reply's start.
-        anchors = _choose_anchors(lengths - 1, max_anchors, generator)
         places = anchors[..., None] + torch.arange(self.depth + 1)
         inside = (places < lengths[..., None])[..., 1:]
         num_anchors = int(inside[..., 0].sum())
@@ -200,15 +203,6 @@ def _weighted_mean(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 def learned_shapes(draft: DraftDescription) -> dict[str, tuple[int, ...]]:
     return {n: shape for n, shape in tensor_shapes(draft).items() if n not in FROZEN}
-
-
-def _choose_anchors(
-    available: torch.Tensor, limit: int, generator: torch.Generator
-) -> torch.Tensor:
-    """Draw places below `available`, [texts, 1]. A short text's rest lie beyond it."""
-    lots = torch.rand(len(available), int(available.max()), generator=generator)
-    lots += torch.arange(lots.shape[1]) < available
-    return lots.topk(min(limit, lots.shape[1])).indices
 
 
 def _queries(head: BigramHead, previous: torch.Tensor) -> torch.Tensor:

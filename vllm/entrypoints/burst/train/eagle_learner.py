@@ -72,9 +72,7 @@ class EagleLearner(Learner):
     def export(self) -> dict[str, torch.Tensor]:
         return super().export() | {n: stored(x) for n, x in self.reduced_head.items()}
 
-    def run(
-        self, batch: Sequence[Example], max_anchors: int, generator: torch.Generator
-    ) -> Outcome:
+    def run(self, batch: Sequence[Example]) -> Outcome:
         """The texts' anchors are joined, and step k of anchor n has label n + k."""
         counts = [each.num_anchors for each in batch]
         # The tokens of its reply that follow each anchor.

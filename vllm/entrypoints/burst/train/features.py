@@ -57,10 +57,11 @@ class Example:
     # Row i is the distribution that the reply's token i was drawn from.
     candidates: torch.Tensor  # [reply tokens, candidates]
     probabilities: torch.Tensor  # [reply tokens, candidates]
+    anchors: range  # The draft runs from these tokens of the reply.
 
     @property
     def num_anchors(self) -> int:
-        return len(self.candidates) - 1
+        return len(self.anchors)
 
 
 class FeatureSource:
@@ -107,6 +108,7 @@ class FeatureSource:
                 (len(reply.prompt) for reply in replies),
                 recorded["features"].split(sizes),
                 *(each.split(lengths) for each in taught),
+                (range(reply.num_anchors) for reply in replies),
             )
         ]
 

@@ -56,10 +56,8 @@ class Learner(ABC):
         self.losses = resolve_loss_config("kl_div", "fused" if on_gpu else "eager")
 
     @abstractmethod
-    def run(
-        self, batch: Sequence[Example], max_anchors: int, generator: torch.Generator
-    ) -> Outcome:
-        """Draft from up to `max_anchors` places in each text."""
+    def run(self, batch: Sequence[Example]) -> Outcome:
+        """Draft from each text's anchors."""
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         return iter(self.weights.items())
@@ -100,16 +98,11 @@ class Learner(ABC):
         return spread.scatter_reduce_(-1, rows, logits, "amax")
 
 
-def run_batch(
-    learner: Learner,
-    batch: Sequence[Example],
-    max_anchors: int,
-    generator: torch.Generator,
-) -> Outcome:
+def run_batch(learner: Learner, batch: Sequence[Example]) -> Outcome:
     """A GPU computes in bf16."""
     on_gpu = learner.device.type == "cuda"
     with torch.autocast("cuda", torch.bfloat16, on_gpu), sdpa_kernel(ATTENTION):
-        return learner.run(batch, max_anchors, generator)
+        return learner.run(batch)
 
 
 def stored(tensor: torch.Tensor) -> torch.Tensor:

@@ -29,8 +29,6 @@ class Setup(NamedTuple):
 
     draft: Draft
     replies: ReplyLog
-    text_anchors: int
-    seed: int
 
 
 class Replicas:
@@ -51,7 +49,9 @@ class Replicas:
         if not self.pipes:
             return
         for pipe, batch in zip(self.pipes.values(), batches, strict=True):
-            pipe.send([(x.prompt_length, _outline(_tensors_of(x))) for x in batch])
+            pipe.send(
+                [(x.prompt_length, x.anchors, _outline(_tensors_of(x))) for x in batch]
+            )
         _share_weights(learner)
         for rank, batch in enumerate(batches, 1):
             for example in batch:
@@ -118,16 +118,19 @@ def _serve(
     tables = Tables(embedding, embedding_scale, head)
     learner = setup.draft.learner({}, tables, setup.replies)
     learner.feature_scale = feature_scale
-    generator = torch.Generator().manual_seed(setup.seed + rank)
     pipe.send(None)
     with suppress(EOFError):  # The trainer was killed.
         while True:
             texts, batch = pipe.recv(), []
             _share_weights(learner)
-            for prompt_length, outline in texts:
-                tokens, *rest = _receive(outline, device)
-                batch.append(Example(tokens, prompt_length, *rest))
-            outcome = run_batch(learner, batch, setup.text_anchors, generator)
+            for prompt_length, anchors, outline in texts:
+                tokens, features, candidates, shares = _receive(outline, device)
+                batch.append(
+                    Example(
+                        tokens, prompt_length, features, candidates, shares, anchors
+                    )
+                )
+            outcome = run_batch(learner, batch)
             outcome.loss.backward()
             pipe.send(outcome.num_anchors)
             _sum_gradients(learner)

@@ -19,8 +19,8 @@ MAX_MODEL_LEN = 8192
 # so they grow once a pass over the replies would take more than STEPS_AN_EPOCH.
 MIN_ANCHORS, MAX_ANCHORS, STEPS_AN_EPOCH = 1024, 4096, 256
 CPU_ANCHORS = 256
-# More anchors in a text would spread the cost of its prefill further, but would leave
-# a step with fewer texts.
+# A step takes at most this many anchors from a text. More would spread the cost of
+# reading its context further, but would leave the step with fewer texts.
 TEXT_ANCHORS = 128
 FEW_REQUESTS = 32
 # This is the default `max_num_seqs` of vLLM's `LLM` class on its largest cards.

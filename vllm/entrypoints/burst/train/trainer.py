@@ -13,7 +13,7 @@ from vllm.entrypoints.burst.train import batches
 from vllm.entrypoints.burst.train.drafts import Draft
 from vllm.entrypoints.burst.train.features import Example, FeatureSource
 from vllm.entrypoints.burst.train.job import Job
-from vllm.entrypoints.burst.train.learner import Outcome, run_batch
+from vllm.entrypoints.burst.train.learner import run_batch
 from vllm.entrypoints.burst.train.optimizers import Recipe
 from vllm.entrypoints.burst.train.progress import Progress
 from vllm.entrypoints.burst.train.replicas import Batch, Replicas, Setup
@@ -53,7 +53,7 @@ class Trainer:
         self.progress = Progress.load(workspace.latest_weights)
         trained = load_file(workspace.latest_weights) if self.progress.curve else {}
         seed = source.llm.model_config.seed + self.progress.num_steps
-        self.rng, self.generator = Random(seed), torch.Generator().manual_seed(seed)
+        self.rng = Random(seed)
         torch.manual_seed(seed)
         self.replicas, tables = replicas, source.tables()
         self.learner = draft.learner(trained, tables, self.log)
@@ -72,8 +72,7 @@ class Trainer:
         rate = job.learning_rate or self.progress.learning_rate or recipe.default_rate()
         self.progress.learning_rate, self.progress.minutes = rate, job.minutes
         self.optimizers = recipe.optimizers(rate)
-        setup = Setup(draft, self.log, sizes.text_anchors, seed)
-        replicas.set_up(setup, tables, self.learner)
+        replicas.set_up(Setup(draft, self.log), tables, self.learner)
 
     def train(self, seconds: float) -> None:
         """`seconds` includes those of the interrupted runs before this one."""
@@ -129,12 +128,9 @@ class Trainer:
             examples, sizes.text_anchors, sizes.step_anchors, max_tokens
         )
 
-    def _run(self, batch: Batch, generator: torch.Generator) -> Outcome:
-        return run_batch(self.learner, batch, self.sizes.text_anchors, generator)
-
     def _step(self, by_rank: Sequence[Batch], rate_share: float) -> None:
         self.replicas.start_step(self.learner, by_rank[1:])
-        outcome = self._run(by_rank[0], self.generator)
+        outcome = run_batch(self.learner, by_rank[0])
         outcome.loss.backward()
         num_anchors = outcome.num_anchors + self.replicas.finish_step(self.learner)
         norm = torch.nn.utils.clip_grad_norm_(self.learner.weights.values(), 1.0)
@@ -154,9 +150,8 @@ class Trainer:
 
     @torch.no_grad()
     def _validate(self) -> tuple[float, float]:
-        """Give the loss and the acceptance length, from the same anchors each time."""
-        generator = torch.Generator().manual_seed(0)
-        outcomes = [self._run(b, generator) for b in self._group(self.validation)]
+        """Give the loss and the acceptance length on the validation replies."""
+        outcomes = [run_batch(self.learner, b) for b in self._group(self.validation)]
         total = sum(each.num_anchors for each in outcomes)
         loss = sum(float(each.loss) * each.num_anchors for each in outcomes)
         accepted = sum(float(each.num_accepted) for each in outcomes)
