@@ -6,6 +6,7 @@ Each case can run alone, and keeps the others' rows.
 import argparse
 import ast
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -55,8 +56,9 @@ def write_requests(file, prompts):
     return file
 
 
-def train(target, out, minutes, *flags):
+def train(args, target, out, minutes, *flags):
     """Give the command's record, and the details that each of its rows reports."""
+    minutes, flags = minutes * args.time_scale, [*flags, *args.engine_flags]
     words = target, "--out", out, "--minutes", minutes, "--max-tokens", MAX_TOKENS
     began = time.monotonic()
     printed = subprocess.check_output(
@@ -68,6 +70,7 @@ def train(target, out, minutes, *flags):
         command_seconds=time.monotonic() - began,
         reply_tokens=record["num_reply_tokens"],
         trained_tokens=record["curve"][-1]["num_anchors"],
+        engine_flags=shlex.join(args.engine_flags),
     )
 
 
@@ -86,8 +89,8 @@ def on_spec_bench(args, target, spec):
 def tune(args, report, home, name, prompts):
     shipped = shipped_config("dflash")
     data = write_requests(home / "requests.jsonl", prompts)
-    flags = "--data", data, "--draft", shipped["model"], *args.engine_flags
-    record, details = train(args.target, home / "out", 5 * args.time_scale, *flags)
+    flags = "--data", data, "--draft", shipped["model"]
+    record, details = train(args, args.target, home / "out", 5, *flags)
     report.add(
         f"Tuned on {name}, held-out prompts",
         *(record[side]["tokens_a_step"] for side in ("before", "after")),
@@ -105,8 +108,7 @@ def tune(args, report, home, name, prompts):
 
 
 def train_new(args, report, home):
-    flags = "--temperature", 0, *args.engine_flags
-    record, details = train(args.new_target, home / "out", 10 * args.time_scale, *flags)
+    record, details = train(args, args.new_target, home / "out", 10, "--temperature", 0)
     report.add(
         "New draft for SmolLM2-360M-Instruct against plain decoding, Spec-Bench",
         1.0,
@@ -141,8 +143,7 @@ def tune_large(args, report, home):
     flags = ["--data", data, "--draft", draft, "--held-out", 16, "--load-format=dummy"]
     flags += ["--tokenizer", args.target, "--language-model-only"]
     flags += ["--additional-config", json.dumps(HYBRID["additional_config"])]
-    minutes = 1.5 * args.time_scale
-    record, details = train(target, home / "out", minutes, *flags, *args.engine_flags)
+    record, details = train(args, target, home / "out", 1.5, *flags)
     last = record["curve"][-1]
     report.add(
         "Qwen3.8-27B in FP8 with its DFlash2 draft, training against writing replies",
