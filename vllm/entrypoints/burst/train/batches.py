@@ -8,7 +8,8 @@ from dataclasses import replace
 from vllm.entrypoints.burst.train.features import Example
 from vllm.entrypoints.burst.train.reply_log import Reply
 
-# Texts are sorted into those under this many tokens, under twice as many, and so on.
+# A batch is padded to its longest text, so texts are first sorted into classes: those
+# under this many tokens, those under twice as many, and so on.
 SHORT_TEXT = 512
 
 
@@ -30,7 +31,8 @@ def batches(
 ) -> list[list[Example]]:
     """Use every anchor once. Both of a batch's limits count the padding.
 
-    A reply with over `text_anchors` is split into parts, which go to different batches.
+    A reply with more than `text_anchors` anchors is split into interleaved parts, which
+    go to different batches. So a batch has many texts, and a prefill serves many steps.
     """
     by_part = defaultdict(list)
     for example in examples:
